@@ -1,0 +1,85 @@
+//! Slots of the per-CPU counter maps. Numbers are pinned: add at the end, never reuse.
+
+macro_rules! slots {
+    ($(#[$doc:meta])* $name:ident { $($(#[$slot_doc:meta])* $slot:ident = $n:literal, $label:literal;)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[repr(u8)]
+        pub enum $name {
+            $($(#[$slot_doc])* $slot = $n,)*
+        }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$slot),*];
+
+            /// The stable name in metrics and JSON.
+            pub const fn label(self) -> &'static str {
+                match self {
+                    $(Self::$slot => $label,)*
+                }
+            }
+        }
+    };
+}
+
+slots! {
+    Counter {
+        /// Packets that XDP sent on.
+        XdpForwarded = 0, "xdp_forwarded";
+        /// Packets that TC took from a device and sent on to the network: those XDP could take.
+        TcForwarded = 1, "tc_forwarded";
+        FlowsCreated = 2, "flows_created";
+        FlowsConfirmed = 3, "flows_confirmed";
+        /// Packets of flows that stay evictable because the confirmed table is full.
+        ConfirmFailed = 4, "confirm_failed";
+        /// Evicted halves that their twins put back.
+        HalvesRebuilt = 5, "halves_rebuilt";
+        /// UDP flows ended because their backend left or their frontend changed.
+        StaleFlowsV4 = 6, "stale_flows_ipv4";
+        StaleFlowsV6 = 7, "stale_flows_ipv6";
+        FragmentsParked = 8, "fragments_parked";
+    }
+}
+
+slots! {
+    /// Why a packet went no further. Some are answered with a reset or an ICMP error.
+    DropReason {
+        Malformed = 1, "malformed";
+        /// A pod sent from an address that is not its own.
+        ForgedSource = 2, "forged_source";
+        /// The Service has no endpoints. Answered.
+        NoEndpoints = 3, "no_endpoints";
+        /// A Local traffic policy, and no endpoint on this node.
+        NoLocalEndpoints = 4, "no_local_endpoints";
+        /// A ClusterIP, but none of its ports. Answered.
+        NoSuchPort = 5, "no_such_port";
+        /// An address in a Service range that no Service holds.
+        NoSuchService = 6, "no_such_service";
+        /// An address in this node's pod range that no pod holds. Answered.
+        NoSuchPod = 7, "no_such_pod";
+        /// The source is outside `loadBalancerSourceRanges`.
+        SourceRange = 8, "source_range";
+        /// A frontend names a backend slot that is empty.
+        MissingBackend = 9, "missing_backend";
+        NoSourcePort = 10, "no_source_port";
+        /// The node has no address of this family to translate the source to.
+        NoSourceAddress = 11, "no_source_address";
+        FlowTableFull = 12, "flow_table_full";
+        /// Answered.
+        NoRoute = 13, "no_route";
+        /// Answered.
+        TooBig = 14, "too_big";
+        /// Answered.
+        HopLimit = 15, "hop_limit";
+        /// A fragment that came before the first and could not wait.
+        OrphanFragment = 16, "orphan_fragment";
+        /// A packet for the tunnel port that no node sent.
+        TunnelSource = 17, "tunnel_source";
+        /// An ICMP redirect about a translated flow, whose client knows no such destination.
+        Redirect = 18, "icmp_redirect";
+        /// The kernel refused a change to the packet.
+        RewriteFailed = 19, "rewrite_failed";
+        /// A reply or an ICMP error that belongs to no flow, and needs one.
+        NoFlow = 20, "no_flow";
+    }
+}

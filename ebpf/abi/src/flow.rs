@@ -1,0 +1,244 @@
+//! The flow table. A flow is two entries, one for each direction, and each can rebuild its twin.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::newtype::{family_pod, flags, number, sizes};
+use crate::{Addr, Address, Generation, IfIndex, Mac, Port, Protocol};
+
+number! {
+    /// Whole seconds of `CLOCK_MONOTONIC`.
+    Tick(u32) {}
+}
+
+impl Tick {
+    #[inline(always)]
+    pub const fn from_nanos(nanos: u64) -> Self {
+        Self((nanos / 1_000_000_000) as u32)
+    }
+
+    /// Seconds from `earlier`, which another CPU may have stamped a moment later.
+    #[inline(always)]
+    pub const fn since(self, earlier: Self) -> u32 {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
+/// Addresses and ports. An ICMP echo's identifier stands as the port of the side that asks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct Tuple<const N: usize> {
+    pub source: Addr<N>,
+    pub destination: Addr<N>,
+    pub source_port: Port,
+    pub destination_port: Port,
+}
+family_pod!(Tuple, |n| 8 * n + 4);
+
+impl<const N: usize> Tuple<N> {
+    #[inline(always)]
+    #[must_use]
+    pub const fn reversed(&self) -> Self {
+        Self {
+            source: self.destination,
+            destination: self.source,
+            source_port: self.destination_port,
+            destination_port: self.source_port,
+        }
+    }
+}
+
+number! {
+    /// Where a packet meets the programs.
+    Side(u8) {
+        /// Arriving from one of our pods.
+        POD = 1,
+        /// Arriving on any other device.
+        NETWORK = 2,
+        /// Leaving the kernel's stack, on any device.
+        STACK = 3,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct FlowKey<const N: usize> {
+    pub tuple: Tuple<N>,
+    pub protocol: Protocol,
+    pub side: Side,
+    pub reserved: u16,
+}
+family_pod!(FlowKey, |n| 8 * n + 8);
+
+number! {
+    /// Where a packet goes once it is translated.
+    Exit(u8) {
+        /// On along the way it was going.
+        PASS = 0,
+        /// Straight into one of our pods.
+        POD = 1,
+        /// Straight out of a device, by the node's routes.
+        NETWORK = 2,
+        /// Into the node's stack, through the host device.
+        HOST = 3,
+    }
+}
+
+number! {
+    FlowState(u8) {
+        /// Only the client has spoken.
+        OPENING = 0,
+        /// The server has answered.
+        ANSWERED = 1,
+        /// The client has spoken again. Such flows live in the table that never evicts.
+        CONFIRMED = 2,
+        /// One side has sent a FIN.
+        HALF_CLOSED = 3,
+        CLOSED = 4,
+    }
+}
+
+flags! {
+    FlowFlags(u8) {
+        /// This half carries the server's packets.
+        REPLY = 0,
+        /// The destination is a frontend.
+        SERVICE = 1,
+        /// The flow crosses the stack, and its source is translated as it leaves.
+        SNAT_ON_EXIT = 2,
+        /// The client is the node itself.
+        FROM_NODE = 3,
+        /// This half has carried a FIN.
+        FINISHED = 4,
+        /// `sequence` holds this half's initial sequence number.
+        SYNCHRONIZED = 5,
+    }
+}
+
+/// The way out, looked up again each second in which it is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Hop {
+    /// For `Exit::POD` this never changes: it is the pod's identity.
+    pub device: IfIndex,
+    pub destination_mac: Mac,
+    pub source_mac: Mac,
+    pub resolved_at: Tick,
+}
+
+/// One direction of a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Flow<const N: usize> {
+    pub translated: Tuple<N>,
+    pub hop: Hop,
+    pub last_seen: Tick,
+    pub generation: Generation,
+    pub mtu: u16,
+    pub exit: Exit,
+    pub state: FlowState,
+    pub flags: FlowFlags,
+    pub twin_side: Side,
+    pub twin_exit: Exit,
+    pub reserved: u8,
+    pub twin_device: IfIndex,
+    pub sequence: u32,
+}
+family_pod!(Flow, |n| 8 * n + 48);
+
+impl<const N: usize> Flow<N> {
+    #[inline(always)]
+    pub const fn twin_key(&self, protocol: Protocol) -> FlowKey<N> {
+        FlowKey {
+            tuple: self.translated.reversed(),
+            protocol,
+            side: self.twin_side,
+            reserved: 0,
+        }
+    }
+
+    /// Whether this half has been silent too long. The flow is over when both halves have.
+    #[inline(always)]
+    pub const fn is_idle(&self, protocol: Protocol, timeouts: &Timeouts, now: Tick) -> bool {
+        now.since(self.last_seen) > timeouts.of(protocol, self.state)
+    }
+}
+
+/// Seconds of silence after which a flow is forgotten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Timeouts {
+    /// TCP and SCTP, before the handshake completes and after the close.
+    pub transient: u32,
+    pub established: u32,
+    pub half_closed: u32,
+    /// UDP and the rest, until confirmed.
+    pub datagram: u32,
+    pub datagram_stream: u32,
+}
+
+impl Timeouts {
+    /// Those of conntrack as kube-proxy sets it up.
+    pub const DEFAULT: Self = Self {
+        transient: 120,
+        established: 24 * 3600,
+        half_closed: 3600,
+        datagram: 30,
+        datagram_stream: 120,
+    };
+
+    #[inline(always)]
+    pub const fn of(&self, protocol: Protocol, state: FlowState) -> u32 {
+        match (protocol, state) {
+            (Protocol::TCP | Protocol::SCTP, FlowState::CONFIRMED) => self.established,
+            (Protocol::TCP | Protocol::SCTP, FlowState::HALF_CLOSED) => self.half_closed,
+            (Protocol::TCP | Protocol::SCTP, _) => self.transient,
+            (_, FlowState::CONFIRMED) => self.datagram_stream,
+            _ => self.datagram,
+        }
+    }
+}
+
+/// Names a fragmented datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct FragmentKey {
+    pub source: Address,
+    pub destination: Address,
+    pub id: u32,
+    /// IPv4 only: an IPv6 datagram is named without it.
+    pub protocol: Protocol,
+    pub side: Side,
+    pub reserved: u16,
+}
+
+/// What a datagram's first fragment said, or how many fragments wait for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Fragment {
+    pub source_port: Port,
+    pub destination_port: Port,
+    pub protocol: Protocol,
+    /// Non-zero once the first fragment has come.
+    pub known: u8,
+    pub parked: u16,
+    pub seen: Tick,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct ParkedKey {
+    pub datagram: FragmentKey,
+    pub index: u32,
+}
+
+/// The longest frame that can wait for its first fragment: a jumbo frame.
+pub const PARKED_BYTES: usize = 9216;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct ParkedFragment {
+    pub length: u64,
+    pub frame: [u8; PARKED_BYTES],
+}
+
+sizes!(FragmentKey = 40, Fragment = 12, ParkedKey = 44);

@@ -1,0 +1,35 @@
+//! Every map key, value and event that Fairlead's programs and agent share.
+//!
+//! These layouts are pinned in the kernel and outlive the agent. Changing one means raising
+//! [`FORMAT_VERSION`] and shipping a migration. Adding a map, a flag or a counter does not.
+//!
+//! Values that come back from a map may hold any bits, so there are no Rust enums in them.
+
+#![no_std]
+
+mod address;
+mod counter;
+mod flow;
+pub mod maps;
+mod newtype;
+mod node;
+mod service;
+
+pub use address::{Addr, Address, Mac, Port, Protocol, V4, V6};
+pub use counter::{Counter, DropReason};
+pub use flow::{
+    Exit, Flow, FlowFlags, FlowKey, FlowState, Fragment, FragmentKey, Hop, PARKED_BYTES,
+    ParkedFragment, ParkedKey, Side, Tick, Timeouts, Tuple,
+};
+pub use node::{
+    Device, DeviceFlags, FamilyAddresses, Generation, HANDLED_MARK, IfIndex, LOOPBACK_SOURCE,
+    Local, LocalFlags, RangeFlags, RangeKey, RuleListId, SNAT_PORTS, Settings, SettingsFlags,
+};
+pub use service::{
+    Action, Affinity, AffinityKey, Backend, BackendKey, BackendSetId, Choice, ChoiceFlags, Client,
+    Frontend, FrontendFlags, FrontendKey, Member, MemberFlags, MemberKey, Scope, ServicePortId,
+    SourceRangeKey,
+};
+
+/// The version of the layouts in this crate.
+pub const FORMAT_VERSION: u32 = 1;

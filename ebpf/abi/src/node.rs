@@ -1,0 +1,178 @@
+//! What the programs know about this node: its settings, addresses, devices and neighbours.
+
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use core::ops::RangeInclusive;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::newtype::{flags, number, sizes};
+use crate::{Addr, Address, Mac, Port, Timeouts, V4, V6};
+
+/// The packet mark between a redirect and our egress hook on its target, which clears it.
+pub const HANDLED_MARK: u32 = 0x0fa1_0ead;
+
+/// Translated source ports: below both the NodePort range and Linux's ephemeral range.
+pub const SNAT_PORTS: RangeInclusive<u16> = 1024..=29999;
+
+/// The source of flows from the node, through a Service, to the node itself. It is routed to
+/// the host device and never assigned, so that replies come back through the programs.
+pub const LOOPBACK_SOURCE: FamilyAddresses = FamilyAddresses {
+    v4: Addr::from_ipv4(Ipv4Addr::new(169, 254, 70, 76)),
+    v6: Address::new(IpAddr::V6(Ipv6Addr::new(
+        0xfd66, 0x6169, 0x726c, 0, 0, 0, 0, 1,
+    ))),
+};
+
+number! {
+    /// A network device's index.
+    IfIndex(u32) {
+        NONE = 0,
+        LOOPBACK = 1,
+    }
+}
+
+number! {
+    /// Counts changes that may invalidate open flows. A flow decided under another generation
+    /// is checked again on its next packet.
+    Generation(u32) {}
+}
+
+number! {
+    /// Names an immutable list of policy rules.
+    RuleListId(u32) {
+        /// No list: everything is allowed.
+        OPEN = 0,
+    }
+}
+
+/// One address for each family, unspecified where there is none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct FamilyAddresses {
+    pub v4: Addr<V4>,
+    pub v6: Addr<V6>,
+}
+
+impl FamilyAddresses {
+    pub const NONE: Self = Self {
+        v4: Addr::UNSPECIFIED,
+        v6: Addr::UNSPECIFIED,
+    };
+
+    #[inline(always)]
+    pub fn get<const N: usize>(&self) -> Addr<N> {
+        Addr::narrow(&if N == V4 { self.v4.widen() } else { self.v6 })
+    }
+}
+
+/// Keeps the first address of each family.
+impl FromIterator<IpAddr> for FamilyAddresses {
+    fn from_iter<I: IntoIterator<Item = IpAddr>>(ips: I) -> Self {
+        let mut first = Self::NONE;
+        for ip in ips {
+            match ip {
+                IpAddr::V4(ip) if first.v4.is_unspecified() => first.v4 = Addr::from_ipv4(ip),
+                IpAddr::V6(_) if first.v6.is_unspecified() => first.v6 = ip.into(),
+                _ => {}
+            }
+        }
+        first
+    }
+}
+
+flags! {
+    SettingsFlags(u32) {
+        /// Another CNI owns the pods, so forwarded flows cross the kernel's stack and netfilter.
+        PROXY_MODE = 0,
+        /// Pod traffic takes the outgoing device's address, except to `NO_MASQUERADE` ranges.
+        MASQUERADE = 1,
+    }
+}
+
+/// The single entry of the settings map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    pub flags: SettingsFlags,
+    pub timeouts: Timeouts,
+    /// Our veth, to which Service ranges are routed and through which packets enter the node.
+    pub host_device: IfIndex,
+    pub host_mac: Mac,
+    /// The VXLAN port, or none without a tunnel. Only nodes may send to it.
+    pub tunnel_port: Port,
+    /// The node's primary addresses.
+    pub node: FamilyAddresses,
+    /// The node's own addresses in its pod ranges: the translated source towards local pods.
+    pub gateway: FamilyAddresses,
+    pub reserved: [u32; 13],
+}
+
+flags! {
+    LocalFlags(u16) {
+        /// A pod that our CNI made. Without this flag the address is the node's own.
+        POD = 0,
+        /// An address of the node that serves NodePorts.
+        NODE_PORTS = 1,
+    }
+}
+
+/// What is behind an address on this node. For the node's own addresses only `flags` is set.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Local {
+    /// The host side of the pod's veth. The kernel does not reuse indexes, so this also tells a
+    /// pod from an earlier one with the same address.
+    pub device: IfIndex,
+    pub pod_mac: Mac,
+    pub host_mac: Mac,
+    pub mtu: u16,
+    pub flags: LocalFlags,
+    pub ingress_rules: RuleListId,
+    pub egress_rules: RuleListId,
+    pub reserved: u32,
+}
+
+flags! {
+    DeviceFlags(u16) {
+        /// Whatever arrives here counts as coming from a pod.
+        PODS = 0,
+        /// Our VXLAN device.
+        TUNNEL = 1,
+    }
+}
+
+/// A device whose traffic the programs see, other than our own pods' veths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Device {
+    /// The translated source for flows that leave here. Where unspecified, the node's primary.
+    pub source: FamilyAddresses,
+    pub mtu: u16,
+    pub flags: DeviceFlags,
+}
+
+flags! {
+    /// Only the longest match is read, so an entry also carries the flags of those that hold it.
+    RangeFlags(u32) {
+        /// Sources here count as pods.
+        PODS = 0,
+        /// Service addresses: what no frontend takes is dropped.
+        SERVICES = 1,
+        /// Pods reach this range under their own address.
+        NO_MASQUERADE = 2,
+        /// An address of a node of the cluster.
+        NODE = 3,
+        /// This node's pod range: an address that no pod holds is dropped.
+        LOCAL_PODS = 4,
+    }
+}
+
+/// A key of the ranges trie. An IPv4 prefix is 96 bits longer, as its address is widened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct RangeKey {
+    pub prefix_bits: u32,
+    pub address: Address,
+}
+
+sizes!(Settings = 128, Local = 32, Device = 24, RangeKey = 20);

@@ -1,0 +1,190 @@
+//! Frontends and their backends.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::newtype::{flags, number, sizes};
+use crate::{Address, Port, Protocol, Tick};
+
+number! {
+    /// One port of one Service in one family. It is a hash of their names, so it survives
+    /// restarts without any stored state.
+    ServicePortId(u64) {}
+}
+
+number! {
+    /// Names an immutable list of backends.
+    BackendSetId(u32) {
+        NONE = 0,
+    }
+}
+
+number! {
+    /// Which destination addresses a frontend matches.
+    Scope(u8) {
+        /// The key's address. With `Port::NONE` and `Protocol::ANY`, whatever else is sent to it.
+        ADDRESS = 0,
+        /// The node's addresses that serve NodePorts. The key holds `0.0.0.0` or `::`.
+        NODE_PORT = 1,
+        /// All the node's addresses. The key holds `0.0.0.0` or `::`.
+        HOST_PORT = 2,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct FrontendKey {
+    pub address: Address,
+    pub port: Port,
+    pub protocol: Protocol,
+    pub scope: Scope,
+}
+
+/// Where a connection comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Client {
+    Pod,
+    Node,
+    Outside,
+}
+
+number! {
+    /// What a frontend does with a new connection.
+    Action(u8) {
+        DROP = 0,
+        REJECT = 1,
+        FORWARD = 2,
+    }
+}
+
+flags! {
+    ChoiceFlags(u8) {
+        /// Translate the source too.
+        SNAT = 0,
+        /// The set is the Service port's local list, not its cluster list.
+        LOCAL_LIST = 1,
+    }
+}
+
+/// A frontend's answer to one kind of client.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Choice {
+    pub set: BackendSetId,
+    /// The set's slots are `0..count`.
+    pub count: u32,
+    pub action: Action,
+    pub flags: ChoiceFlags,
+    pub reserved: u16,
+}
+
+flags! {
+    FrontendFlags(u32) {
+        /// Only sources that the source-ranges trie holds for this Service port may connect.
+        SOURCE_RANGES = 0,
+        /// A pod's hostPort, not a Service: it has no members.
+        HOST_PORT = 1,
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Frontend {
+    pub service_port: ServicePortId,
+    pub pod: Choice,
+    pub node: Choice,
+    pub outside: Choice,
+    /// How long a client sticks to its backend, or 0 without affinity.
+    pub affinity_seconds: u32,
+    pub flags: FrontendFlags,
+    pub reserved: u32,
+}
+
+impl Frontend {
+    #[inline(always)]
+    pub const fn choice(&self, client: Client) -> Choice {
+        match client {
+            Client::Pod => self.pod,
+            Client::Node => self.node,
+            Client::Outside => self.outside,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct BackendKey {
+    pub set: BackendSetId,
+    pub slot: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Backend {
+    pub address: Address,
+    pub port: Port,
+    pub reserved: u16,
+}
+
+/// Only UDP ports and ports with affinity have members.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct MemberKey {
+    pub service_port: ServicePortId,
+    pub backend: Backend,
+    pub reserved: u32,
+}
+
+flags! {
+    MemberFlags(u32) {
+        CLUSTER_LIST = 0,
+        LOCAL_LIST = 1,
+    }
+}
+
+/// A backend that is serving or in a list. UDP flows to any other backend are stale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Member {
+    pub flags: MemberFlags,
+    /// Takes a new value whenever the backend joins a list after being in none, so that it does
+    /// not get its former clients back.
+    pub tenure: u32,
+}
+
+/// A key of the source-ranges trie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct SourceRangeKey {
+    /// 64 for the Service port, plus the prefix of the widened address.
+    pub prefix_bits: u32,
+    /// The native bytes of a [`ServicePortId`].
+    pub service_port: [u8; 8],
+    pub address: Address,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct AffinityKey {
+    pub service_port: ServicePortId,
+    pub client: Address,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Affinity {
+    pub backend: Backend,
+    pub tenure: u32,
+    pub last_connection: Tick,
+}
+
+sizes!(
+    FrontendKey = 20,
+    Frontend = 56,
+    BackendKey = 8,
+    Backend = 20,
+    MemberKey = 32,
+    Member = 8,
+    SourceRangeKey = 28,
+    AffinityKey = 24,
+    Affinity = 28,
+);

@@ -1,0 +1,1 @@
+//! Fairlead's packet logic, for the kernel and for the host.

@@ -1,0 +1,1 @@
+//! Wire types between the Fairlead agent and its clients.

@@ -1,0 +1,1 @@
+//! Loads, pins and attaches Fairlead's programs, and owns its maps, links and routes.

@@ -1,0 +1,1 @@
+//! Kubernetes objects in, one node's desired tables out.
