@@ -1,1 +1,3 @@
 //! The Fairlead node agent.
+
+pub mod source;

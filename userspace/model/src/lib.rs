@@ -1,1 +1,4 @@
 //! Kubernetes objects in, one node's desired tables out.
+
+pub mod address;
+pub mod objects;

@@ -1,0 +1,122 @@
+//! Nodes and ServiceCIDRs.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+
+use super::wire::{List, Metadata, Reader, or_default};
+use super::{Name, Skipped};
+use crate::address::Family;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(from = "WireNode")]
+pub struct Node {
+    pub name: Name,
+    pub zone: Option<Name>,
+    /// Every `InternalIP`, then every `ExternalIP`.
+    pub addresses: Box<[IpAddr]>,
+    pub pod_cidrs: Box<[IpNet]>,
+    /// It is being deleted, or the cluster autoscaler is about to delete it.
+    pub leaving: bool,
+    pub skipped: Skipped,
+}
+
+impl Node {
+    pub fn primary_ip(&self, family: Family) -> Option<IpAddr> {
+        let mut addresses = self.addresses.iter().copied();
+        addresses.find(|&ip| Family::of(ip) == family)
+    }
+}
+
+#[derive(Deserialize)]
+struct WireNode {
+    metadata: Metadata,
+    #[serde(default, deserialize_with = "or_default")]
+    spec: NodeSpec,
+    #[serde(default, deserialize_with = "or_default")]
+    status: NodeStatus,
+}
+
+#[derive(Default, Deserialize)]
+struct NodeSpec {
+    #[serde(rename = "podCIDR")]
+    pod_cidr: Option<String>,
+    #[serde(rename = "podCIDRs")]
+    pod_cidrs: List<String>,
+    taints: List<Taint>,
+}
+
+#[derive(Deserialize)]
+struct Taint {
+    key: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct NodeStatus {
+    addresses: List<NodeAddress>,
+}
+
+#[derive(Deserialize)]
+struct NodeAddress {
+    r#type: Option<String>,
+    address: Option<String>,
+}
+
+impl From<WireNode> for Node {
+    fn from(wire: WireNode) -> Self {
+        let mut reader = Reader::default();
+        let of_type = |wanted| {
+            let entries = wire.status.addresses.iter().flatten();
+            entries.filter(move |entry| entry.r#type.as_deref() == Some(wanted))
+        };
+        let addresses = of_type("InternalIP")
+            .chain(of_type("ExternalIP"))
+            .filter_map(|entry| reader.ip("status.addresses", entry.address.as_deref()?))
+            .collect();
+        let single = wire.spec.pod_cidr.filter(|cidr| !cidr.is_empty());
+        let pod_cidrs = wire.spec.pod_cidrs.filter(|cidrs| !cidrs.is_empty());
+        let pod_cidrs = pod_cidrs.or(single.map(|cidr| vec![cidr]));
+        let mut taints = wire.spec.taints.iter().flatten();
+        Self {
+            name: wire.metadata.name,
+            zone: wire.metadata.labels.zone.filter(|zone| !zone.is_empty()),
+            addresses,
+            pod_cidrs: reader.cidrs("spec.podCIDRs", pod_cidrs),
+            leaving: wire.metadata.deletion_timestamp.is_some()
+                || taints.any(|it| it.key.as_deref() == Some("ToBeDeletedByClusterAutoscaler")),
+            skipped: reader.finish(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(from = "WireServiceCidr")]
+pub struct ServiceCidr {
+    pub name: Name,
+    pub cidrs: Box<[IpNet]>,
+    pub skipped: Skipped,
+}
+
+#[derive(Deserialize)]
+struct WireServiceCidr {
+    metadata: Metadata,
+    #[serde(default, deserialize_with = "or_default")]
+    spec: ServiceCidrSpec,
+}
+
+#[derive(Default, Deserialize)]
+struct ServiceCidrSpec {
+    cidrs: List<String>,
+}
+
+impl From<WireServiceCidr> for ServiceCidr {
+    fn from(wire: WireServiceCidr) -> Self {
+        let mut reader = Reader::default();
+        Self {
+            name: wire.metadata.name,
+            cidrs: reader.cidrs("spec.cidrs", wire.spec.cidrs),
+            skipped: reader.finish(),
+        }
+    }
+}

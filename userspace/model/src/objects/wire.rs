@@ -1,0 +1,142 @@
+//! What the wire forms of all kinds share.
+
+use std::fmt::Debug;
+use std::net::IpAddr;
+
+use fairlead_abi::Protocol;
+use ipnet::IpNet;
+use jiff::Timestamp;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
+
+use super::{Name, ObjectKey, Skipped};
+use crate::address::{parse_cidr, parse_ip};
+
+/// A list, which the API writes as `null` or leaves out when it is empty.
+pub type List<T> = Option<Vec<T>>;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: Name,
+    pub namespace: Option<Name>,
+    pub uid: Option<Box<str>>,
+    pub creation_timestamp: Option<String>,
+    pub deletion_timestamp: Option<IgnoredAny>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub labels: Labels,
+    #[serde(default, deserialize_with = "or_default")]
+    pub annotations: Annotations,
+}
+
+impl Metadata {
+    pub fn namespaced_key(&self) -> ObjectKey {
+        let namespace = self.namespace.clone().filter(|name| !name.is_empty());
+        ObjectKey {
+            namespace: namespace.unwrap_or_else(|| "default".into()),
+            name: self.name.clone(),
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Labels {
+    #[serde(rename = "service.kubernetes.io/service-proxy-name")]
+    #[serde(deserialize_with = "present")]
+    pub other_proxy: bool,
+    #[serde(rename = "service.kubernetes.io/headless")]
+    #[serde(deserialize_with = "present")]
+    pub headless: bool,
+    #[serde(rename = "kubernetes.io/service-name")]
+    pub service_name: Option<Name>,
+    #[serde(rename = "topology.kubernetes.io/zone")]
+    pub zone: Option<Name>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Annotations {
+    #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
+    pub trigger_time: Option<String>,
+}
+
+fn present<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
+    IgnoredAny::deserialize(from).map(|_| true)
+}
+
+/// Reads `null` as the default.
+pub fn or_default<'de, D, T>(from: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Deserialize<'de> + Default,
+{
+    Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
+/// Reads an object's values, and notes those that make no sense.
+#[derive(Default)]
+pub struct Reader {
+    skipped: Vec<String>,
+}
+
+impl Reader {
+    const MOST_NOTES: usize = 16;
+
+    pub fn skip(&mut self, field: &str, value: impl Debug, expected: &str) {
+        if self.skipped.len() < Self::MOST_NOTES {
+            let value = format!("{value:?}");
+            let note = format!("{field}: {value:.80} is not {expected}");
+            self.skipped.push(note);
+        }
+    }
+
+    fn check<T>(
+        &mut self,
+        parsed: Option<T>,
+        field: &str,
+        value: impl Debug,
+        expected: &str,
+    ) -> Option<T> {
+        if parsed.is_none() {
+            self.skip(field, value, expected);
+        }
+        parsed
+    }
+
+    pub fn ip(&mut self, field: &str, text: &str) -> Option<IpAddr> {
+        self.check(parse_ip(text), field, text, "an IP address")
+    }
+
+    pub fn cidrs(&mut self, field: &str, texts: List<String>) -> Box<[IpNet]> {
+        let texts = texts.iter().flatten();
+        texts
+            .filter_map(|text| self.check(parse_cidr(text.trim()), field, text, "a CIDR"))
+            .collect()
+    }
+
+    /// `None` also for a port that is absent or 0.
+    pub fn port(&mut self, field: &str, number: Option<i64>) -> Option<u16> {
+        let number = number.filter(|&number| number != 0)?;
+        self.check(number.try_into().ok(), field, number, "a port number")
+    }
+
+    pub fn protocol(&mut self, field: &str, text: Option<&str>) -> Option<Protocol> {
+        let text = text.unwrap_or_default();
+        let protocol = match text {
+            "" | "TCP" => Some(Protocol::TCP),
+            "UDP" => Some(Protocol::UDP),
+            "SCTP" => Some(Protocol::SCTP),
+            _ => None,
+        };
+        self.check(protocol, field, text, "TCP, UDP or SCTP")
+    }
+
+    pub fn time(&mut self, field: &str, text: Option<&str>) -> Option<Timestamp> {
+        let text = text?;
+        self.check(text.parse().ok(), field, text, "an RFC 3339 time")
+    }
+
+    pub fn finish(self) -> Skipped {
+        self.skipped.into()
+    }
+}
