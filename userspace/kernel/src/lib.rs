@@ -1,1 +1,17 @@
-//! Loads, pins and attaches Fairlead's programs, and owns its maps, links and routes.
+//! The only crate that touches the kernel: maps, programs, hooks, links, routes and sysctls.
+
+mod bpf;
+mod datapath;
+mod error;
+mod maps;
+mod pins;
+pub mod preflight;
+mod program_log;
+mod table;
+
+pub use datapath::{Datapath, DatapathOptions, Programs};
+pub use error::{Error, Result};
+pub use maps::{FlowTables, GenerationHandle, MapFill, Maps};
+pub use pins::{DirectoryLock, Pins};
+pub use program_log::ProgramLog;
+pub use table::{Counters, Entries, Table};

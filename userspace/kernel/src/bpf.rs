@@ -1,0 +1,266 @@
+//! The `bpf(2)` commands that aya lacks: batches, access through a shared handle, and links that
+//! tell their device. Everything this module exports is safe to call with any arguments.
+
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+#[derive(Clone, Copy)]
+enum Command {
+    Lookup = 1,
+    Update = 2,
+    Delete = 3,
+    Get = 7,
+    Info = 15,
+    LookupBatch = 24,
+    UpdateBatch = 26,
+}
+
+/// # Safety
+/// `attributes` must be the command's layout, and each address in it must be valid for all that
+/// the kernel reads or writes there.
+unsafe fn bpf<T>(command: Command, attributes: &mut T) -> io::Result<i32> {
+    let attributes = std::ptr::from_mut(attributes);
+    // SAFETY: the caller's promise.
+    match unsafe { libc::syscall(libc::SYS_bpf, command as i32, attributes, size_of::<T>()) } {
+        ..0 => Err(io::Error::last_os_error()),
+        result => Ok(result as i32),
+    }
+}
+
+fn address<T>(data: &[T]) -> u64 {
+    data.as_ptr().expose_provenance() as u64
+}
+
+fn address_mut<T>(data: &mut [T]) -> u64 {
+    data.as_mut_ptr().expose_provenance() as u64
+}
+
+fn number(fd: BorrowedFd<'_>) -> u32 {
+    fd.as_raw_fd() as u32
+}
+
+#[repr(C)]
+struct PathAttributes {
+    path: u64,
+    fd: u32,
+    flags: u32,
+}
+
+fn open_pin(path: &Path) -> io::Result<OwnedFd> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let mut attributes = PathAttributes {
+        path: address(path.as_bytes_with_nul()),
+        fd: 0,
+        flags: 0,
+    };
+    // SAFETY: the path outlives the call, which returns a descriptor that nothing else owns.
+    unsafe { bpf(Command::Get, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+/// The first words of an object's `bpf_*_info`. No kind of object has an address among them.
+fn info(fd: BorrowedFd<'_>) -> io::Result<[u32; 6]> {
+    #[repr(C)]
+    struct Attributes {
+        fd: u32,
+        length: u32,
+        info: u64,
+    }
+    let mut words = [0; 6];
+    let mut attributes = Attributes {
+        fd: number(fd),
+        length: size_of_val(&words) as u32,
+        info: address_mut(&mut words),
+    };
+    // SAFETY: the kernel writes at most `length` bytes, and follows no address in zeroed words.
+    unsafe { bpf(Command::Info, &mut attributes) }?;
+    Ok(words)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MapKind(pub u32);
+
+impl MapKind {
+    pub const HASH: Self = Self(1);
+    pub const ARRAY: Self = Self(2);
+    pub const PER_CPU_ARRAY: Self = Self(6);
+    pub const LRU: Self = Self(9);
+    pub const TRIE: Self = Self(11);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub kind: MapKind,
+    pub key_size: usize,
+    pub value_size: usize,
+}
+
+#[repr(C)]
+struct ElementAttributes {
+    fd: u32,
+    padding: u32,
+    key: u64,
+    value: u64,
+    flags: u64,
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct BatchAttributes {
+    from: u64,
+    next: u64,
+    keys: u64,
+    values: u64,
+    count: u32,
+    fd: u32,
+    element_flags: u64,
+    flags: u64,
+}
+
+/// Where a batched read stands: a bucket, an index or a key, as the kind of map likes.
+#[derive(Default)]
+pub struct Cursor(Option<Vec<u8>>);
+
+/// A map, with the sizes that the kernel will copy for it.
+#[derive(Debug)]
+pub struct Map {
+    fd: OwnedFd,
+    layout: Layout,
+    capacity: u32,
+    /// The bytes of one value in user space, or none for a kind that is not known here.
+    value_bytes: Option<usize>,
+}
+
+impl Map {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Self::new(open_pin(path)?)
+    }
+
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        let [kind, _id, key_size, value_size, capacity, _flags] = info(fd.as_fd())?;
+        let layout = Layout {
+            kind: MapKind(kind),
+            key_size: key_size as usize,
+            value_size: value_size as usize,
+        };
+        let value_bytes = match layout.kind {
+            MapKind::HASH | MapKind::ARRAY | MapKind::LRU | MapKind::TRIE => {
+                Some(layout.value_size)
+            }
+            MapKind::PER_CPU_ARRAY => {
+                let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+                Some(layout.value_size.next_multiple_of(8) * cpus)
+            }
+            _ => None,
+        };
+        Ok(Self {
+            fd,
+            layout,
+            capacity,
+            value_bytes,
+        })
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.capacity
+    }
+
+    pub fn value_bytes(&self) -> usize {
+        self.value_bytes.unwrap_or(0)
+    }
+
+    /// How many entries the buffers hold, if both hold the same whole number.
+    fn entries_in(&self, keys: &[u8], values: &[u8]) -> io::Result<u32> {
+        let count = keys.len().checked_div(self.layout.key_size).unwrap_or(0);
+        let fits = keys.len() == count * self.layout.key_size
+            && self.value_bytes.map(|bytes| count * bytes) == Some(values.len());
+        match u32::try_from(count) {
+            Ok(count @ 1..) if fits => Ok(count),
+            _ => Err(io::ErrorKind::InvalidInput.into()),
+        }
+    }
+
+    fn element(&self, key: &[u8], value: u64) -> ElementAttributes {
+        ElementAttributes {
+            fd: number(self.fd.as_fd()),
+            padding: 0,
+            key: address(key),
+            value,
+            flags: 0,
+        }
+    }
+
+    pub fn lookup(&self, key: &[u8], value: &mut [u8]) -> io::Result<()> {
+        self.entries_in(key, value)?;
+        // SAFETY: both buffers hold at least one entry.
+        unsafe { bpf(Command::Lookup, &mut self.element(key, address_mut(value))) }.map(drop)
+    }
+
+    pub fn update(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
+        self.entries_in(key, value)?;
+        // SAFETY: both buffers hold at least one entry.
+        unsafe { bpf(Command::Update, &mut self.element(key, address(value))) }.map(drop)
+    }
+
+    pub fn delete(&self, key: &[u8]) -> io::Result<()> {
+        if key.len() != self.layout.key_size {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        // SAFETY: the key has the map's size.
+        unsafe { bpf(Command::Delete, &mut self.element(key, 0)) }.map(drop)
+    }
+
+    pub fn update_batch(&self, keys: &[u8], values: &[u8]) -> io::Result<()> {
+        let mut attributes = BatchAttributes {
+            keys: address(keys),
+            values: address(values),
+            count: self.entries_in(keys, values)?,
+            fd: number(self.fd.as_fd()),
+            ..BatchAttributes::default()
+        };
+        // SAFETY: both buffers hold `count` entries.
+        unsafe { bpf(Command::UpdateBatch, &mut attributes) }.map(drop)
+    }
+
+    /// Reads on from `cursor`. Returns how many entries came, and whether they were the last.
+    pub fn lookup_batch(
+        &self,
+        cursor: &mut Cursor,
+        keys: &mut [u8],
+        values: &mut [u8],
+    ) -> io::Result<(usize, bool)> {
+        let mut next = vec![0_u8; self.layout.key_size.max(8)];
+        let from = cursor.0.as_deref().filter(|from| from.len() == next.len());
+        let mut attributes = BatchAttributes {
+            count: self.entries_in(keys, values)?,
+            from: from.map_or(0, address),
+            next: address_mut(&mut next),
+            keys: address_mut(keys),
+            values: address_mut(values),
+            fd: number(self.fd.as_fd()),
+            ..BatchAttributes::default()
+        };
+        // SAFETY: both buffers hold `count` entries, and both cursors a key or a 32-bit index.
+        let last = match unsafe { bpf(Command::LookupBatch, &mut attributes) } {
+            Ok(_) => false,
+            Err(error) if error.raw_os_error() == Some(libc::ENOENT) => true,
+            Err(error) => return Err(error),
+        };
+        cursor.0 = Some(next);
+        Ok((attributes.count as usize, last))
+    }
+}
+
+impl AsFd for Map {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}

@@ -1,0 +1,217 @@
+//! Loads the programs over new or adopted maps. Nothing here attaches them.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+
+use aya::maps::Map as LoadedMap;
+use aya::programs::{Program, ProgramError};
+use aya::{Ebpf, EbpfLoader};
+use fairlead_abi::maps::{self as names, programs};
+
+use crate::bpf::Map;
+use crate::error::{Doing, Error, Result};
+use crate::maps::{GenerationHandle, Maps};
+use crate::pins::{DirectoryLock, Pins};
+use crate::preflight::{self, Capability};
+use crate::program_log::ProgramLog;
+
+/// The lines kept from the end of a verifier's log, where it gives its reason.
+const VERIFIER_LINES: usize = 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct DatapathOptions {
+    /// By the node's memory when absent.
+    pub max_flows: Option<u32>,
+    /// The most detailed level that the programs log at. With none the verifier removes the code.
+    pub log_level: Option<tracing::Level>,
+    /// Programs that will not be attached, and need not be verified.
+    pub unused_programs: Vec<&'static str>,
+}
+
+/// The loaded programs, by their names in [`fairlead_abi::maps::programs`]. Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Programs(Arc<BTreeMap<&'static str, (OwnedFd, u32)>>);
+
+impl Programs {
+    pub fn fd(&self, name: &str) -> Result<BorrowedFd<'_>> {
+        self.get(name).map(|(fd, _)| fd.as_fd())
+    }
+
+    /// The id that the kernel and bpftool know the program by.
+    pub fn id(&self, name: &str) -> Result<u32> {
+        self.get(name).map(|(_, id)| *id)
+    }
+
+    fn get(&self, name: &str) -> Result<&(OwnedFd, u32)> {
+        (self.0.get(name)).ok_or_else(|| Error::Load(format!("{name} is not among them")))
+    }
+}
+
+pub struct Datapath {
+    maps: Maps,
+    programs: Programs,
+    log: Option<ProgramLog>,
+    _lock: Option<DirectoryLock>,
+}
+
+impl Datapath {
+    /// Adopts the maps pinned under `bpffs`, or creates and pins them, and loads the programs of
+    /// `object`. No other agent can do the same until this value is dropped.
+    pub fn open(object: &[u8], bpffs: &Path, options: &DatapathOptions) -> Result<Self> {
+        check_node()?;
+        let pins = Pins::at(bpffs);
+        let lock = pins.claim()?;
+        let datapath = Self::load(object, Some(&pins.maps()), options)?;
+        let kept = datapath.maps.max_flows();
+        if let Some(asked) = options.max_flows.filter(|&asked| asked != kept) {
+            tracing::warn!(
+                "keeping the pinned flow tables of {kept} flows, so that open connections go on: \
+                 --max-flows {asked} takes effect after a reboot or `fairlead cleanup`"
+            );
+        }
+        Ok(Self {
+            _lock: Some(lock),
+            ..datapath
+        })
+    }
+
+    /// Loads the programs over maps of their own, which vanish with this value.
+    pub fn unpinned(object: &[u8], options: &DatapathOptions) -> Result<Self> {
+        check_node()?;
+        Self::load(object, None, options)
+    }
+
+    pub fn maps(&self) -> &Maps {
+        &self.maps
+    }
+
+    pub fn generation(&self) -> GenerationHandle {
+        self.maps.generation.clone()
+    }
+
+    pub fn programs(&self) -> &Programs {
+        &self.programs
+    }
+
+    /// The programs' log, once, if they were loaded with a level.
+    pub fn take_log(&mut self) -> Option<ProgramLog> {
+        self.log.take()
+    }
+
+    fn load(object: &[u8], pinned: Option<&Path>, options: &DatapathOptions) -> Result<Self> {
+        let mut ebpf = create_maps(object, pinned, options)?;
+        // aya adopts whatever is pinned, so check the layouts before a program depends on them.
+        let directory = pinned.unwrap_or(Path::new(""));
+        let maps = Maps::collect(directory, |name| share_map(&ebpf, name))?;
+        let programs = (programs::TC.iter().chain([&programs::XDP]))
+            .filter(|name| !options.unused_programs.contains(name))
+            .map(|&name| Ok((name, load_program(&mut ebpf, name)?)))
+            .collect::<Result<_>>()?;
+        let log = (options.log_level).and_then(|_| aya_log::EbpfLogger::init(&mut ebpf).ok());
+        Ok(Self {
+            maps,
+            programs: Programs(Arc::new(programs)),
+            log: log.map(ProgramLog),
+            _lock: None,
+        })
+    }
+}
+
+fn check_node() -> Result<()> {
+    preflight::check_kernel()?;
+    preflight::check_capabilities(&Capability::DATAPATH)
+}
+
+fn create_maps(object: &[u8], pinned: Option<&Path>, options: &DatapathOptions) -> Result<Ebpf> {
+    let flows = (options.max_flows).map_or_else(preflight::default_max_flows, Ok)?;
+    let level = options.log_level.map_or(0, |level| match level {
+        tracing::Level::ERROR => aya_log::Level::Error,
+        tracing::Level::WARN => aya_log::Level::Warn,
+        tracing::Level::INFO => aya_log::Level::Info,
+        tracing::Level::DEBUG => aya_log::Level::Debug,
+        _ => aya_log::Level::Trace,
+    } as u8);
+    let mut loader = EbpfLoader::new();
+    loader
+        // The programs read no kernel structures.
+        .btf(None)
+        .override_global(aya_log::LEVEL, &level, false)
+        .map_max_entries(names::FLOWS_V4, names::confirmed_entries(flows))
+        .map_max_entries(names::FLOWS_V6, names::confirmed_entries(flows))
+        .map_max_entries(names::PENDING_V4, names::pending_entries(flows))
+        .map_max_entries(names::PENDING_V6, names::pending_entries(flows));
+    if let Some(directory) = pinned {
+        for name in names::PINNED {
+            let path = directory.join(name);
+            if let (true, Err(cause)) = (path.exists(), Map::open(&path)) {
+                let fault = format!("it does not open as a map: {cause}");
+                return Err(Error::Damaged { path, fault });
+            }
+            loader.map_pin_path(name, path);
+        }
+    }
+    loader.load(object).map_err(|error| load_error(&error))
+}
+
+fn share_map(ebpf: &Ebpf, name: &str) -> io::Result<Map> {
+    match ebpf.map(name) {
+        Some(
+            LoadedMap::Array(map)
+            | LoadedMap::HashMap(map)
+            | LoadedMap::LpmTrie(map)
+            | LoadedMap::LruHashMap(map)
+            | LoadedMap::PerCpuArray(map),
+        ) => Map::new(map.fd().as_fd().try_clone_to_owned()?),
+        _ => Err(io::ErrorKind::NotFound.into()),
+    }
+}
+
+fn load_program(ebpf: &mut Ebpf, name: &'static str) -> Result<(OwnedFd, u32)> {
+    let missing = || Error::Load(format!("the object has no TC or XDP program {name}"));
+    let program = ebpf.program_mut(name).ok_or_else(missing)?;
+    let loaded = match program {
+        Program::SchedClassifier(program) => program.load(),
+        Program::Xdp(program) => program.load(),
+        _ => return Err(missing()),
+    };
+    loaded.map_err(|error| match error {
+        ProgramError::LoadError {
+            io_error,
+            verifier_log,
+        } => refusal(name, io_error, &verifier_log.to_string()),
+        error => load_error(&error),
+    })?;
+    let id = program.info().map_err(|error| load_error(&error))?.id();
+    let fd = program.fd().map_err(|error| load_error(&error))?;
+    let fd = (fd.as_fd().try_clone_to_owned()).doing(|| format!("keep {name} open"))?;
+    Ok((fd, id))
+}
+
+fn refusal(program: &'static str, cause: io::Error, log: &str) -> Error {
+    let lines: Vec<_> = log.lines().collect();
+    if lines.is_empty() && cause.raw_os_error() == Some(libc::EPERM) {
+        return Error::BpfForbidden(format!("loading {program}: {cause}"));
+    }
+    Error::Verifier {
+        program,
+        kernel: preflight::kernel_release(),
+        cause,
+        log: lines[lines.len().saturating_sub(VERIFIER_LINES)..].join("\n"),
+    }
+}
+
+fn load_error(error: &(dyn std::error::Error + 'static)) -> Error {
+    let chain = || std::iter::successors(Some(error), |error| error.source());
+    let mut causes: Vec<_> = chain().map(ToString::to_string).collect();
+    causes.dedup_by(|inner, outer| outer.ends_with(inner.as_str()));
+    let forbidden = chain()
+        .filter_map(|error| error.downcast_ref::<io::Error>())
+        .any(|error| error.raw_os_error() == Some(libc::EPERM));
+    if forbidden {
+        return Error::BpfForbidden(causes.join(": "));
+    }
+    Error::Load(causes.join(": "))
+}

@@ -1,0 +1,126 @@
+//! The directory of pinned state: `maps/v<format>/<map>` and `links/<device index>-<hook>`.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use fairlead_abi::FORMAT_VERSION;
+use nix::mount::{MsFlags, mount};
+use nix::sys::statfs::{BPF_FS_MAGIC, SYSFS_MAGIC, statfs};
+
+use crate::error::{Doing, Error, Result};
+
+/// An exclusive hold on a directory. The kernel lets go of it when the process ends.
+#[derive(Debug)]
+pub struct DirectoryLock {
+    _directory: File,
+}
+
+impl DirectoryLock {
+    /// Creates the directory if need be, for root alone, so that nobody else can take the lock.
+    pub fn take(path: &Path) -> Result<Self> {
+        create_private(path)?;
+        let directory = File::open(path).doing(|| format!("open {}", path.display()))?;
+        match directory.try_lock() {
+            Ok(()) => Ok(Self {
+                _directory: directory,
+            }),
+            Err(TryLockError::WouldBlock) => Err(Error::Locked(path.to_owned())),
+            Err(TryLockError::Error(cause)) => {
+                Err(cause).doing(|| format!("lock {}", path.display()))
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Pins {
+    root: PathBuf,
+}
+
+impl Pins {
+    pub fn at(root: &Path) -> Self {
+        Self {
+            root: root.to_owned(),
+        }
+    }
+
+    pub fn maps(&self) -> PathBuf {
+        self.all_formats().join(format!("v{FORMAT_VERSION}"))
+    }
+
+    pub fn links(&self) -> PathBuf {
+        self.root.join("links")
+    }
+
+    pub(crate) fn all_formats(&self) -> PathBuf {
+        self.root.join("maps")
+    }
+
+    /// Makes the directory ready for one agent.
+    pub(crate) fn claim(&self) -> Result<DirectoryLock> {
+        self.ensure_bpffs().map_err(|cause| Error::NoBpffs {
+            path: self.root.clone(),
+            cause,
+        })?;
+        let lock = DirectoryLock::take(&self.root)?;
+        self.check_format()?;
+        create_private(&self.maps())?;
+        create_private(&self.links())?;
+        Ok(lock)
+    }
+
+    pub(crate) fn check_format(&self) -> Result<()> {
+        match entries(&self.all_formats())?
+            .into_iter()
+            .find(|format| *format != self.maps())
+        {
+            None => Ok(()),
+            Some(other) => {
+                let name = other.file_name().unwrap_or_default().to_string_lossy();
+                Err(Error::UnknownFormat {
+                    path: self.root.clone(),
+                    found: name.trim_start_matches('v').escape_debug().to_string(),
+                    supported: FORMAT_VERSION,
+                })
+            }
+        }
+    }
+
+    fn ensure_bpffs(&self) -> io::Result<()> {
+        let root = std::path::absolute(&self.root)?;
+        let existing = root.ancestors().find(|path| path.exists()).unwrap_or(&root);
+        let target = match statfs(existing)?.filesystem_type() {
+            BPF_FS_MAGIC => return Ok(()),
+            // Sysfs takes no new directories, and offers this one for the purpose.
+            SYSFS_MAGIC if existing.ends_with("fs/bpf") => existing,
+            _ => &root,
+        };
+        fs::create_dir_all(target)?;
+        if fs::read_dir(target)?.next().is_some() {
+            return Err(io::Error::other("that would hide the files in it"));
+        }
+        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+        mount(Some("bpf"), target, Some("bpf"), flags, Some("mode=0700"))?;
+        tracing::info!(path = %target.display(), "mounted a BPF file system");
+        Ok(())
+    }
+}
+
+fn create_private(path: &Path) -> Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .doing(|| format!("create {}", path.display()))
+}
+
+/// What a directory holds: nothing, if it does not exist.
+pub(crate) fn entries(directory: &Path) -> Result<Vec<PathBuf>> {
+    match fs::read_dir(directory) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        listing => listing.and_then(|listing| listing.map(|entry| Ok(entry?.path())).collect()),
+    }
+    .doing(|| format!("list {}", directory.display()))
+}
