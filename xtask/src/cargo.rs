@@ -1,0 +1,102 @@
+//! The cargo commands behind `build` and `test`.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::paths;
+use crate::process::{Run, progress};
+
+/// The programs that users get. Each has a package of the same name.
+pub const BINARIES: [&str; 2] = ["fairlead", "fairlead-cni"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Profile {
+    Debug,
+    Release,
+}
+
+impl Profile {
+    pub fn directory(self) -> PathBuf {
+        paths::target().join(match self {
+            Self::Debug => "debug",
+            Self::Release => "release",
+        })
+    }
+}
+
+/// Cargo, in the checkout, as if it had been started from a shell.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new("cargo");
+    cargo.current_dir(paths::checkout());
+    cargo.env("PATH", paths::search_path());
+    // `cargo run` describes xtask in these. Build scripts watch them, so passing them on would
+    // rebuild half the workspace whenever one switches between cargo and xtask.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Builds every binary, the lab's included.
+pub fn build_workspace(profile: Profile) -> Result<()> {
+    let release = (profile == Profile::Release).then_some("--release");
+    cargo().args(["build", "--workspace"]).args(release).run()
+}
+
+/// Builds [`BINARIES`] for release. They are static because the CNI plugin runs on the node,
+/// whose C library is not ours to choose, and because the image holds nothing else.
+pub fn build_product() -> Result<()> {
+    for name in BINARIES {
+        progress(format_args!("Building {name}"));
+        cargo()
+            .args(["rustc", "--release", "--locked"])
+            .args(["--package", name, "--bin", name])
+            .args(["--", "-Ctarget-feature=+crt-static"])
+            .run()?;
+    }
+    Ok(())
+}
+
+/// rustfmt and clippy, on the workspace and on the BPF programs, which are one of their own.
+pub fn lint() -> Result<()> {
+    let programs = paths::checkout().join("ebpf/programs");
+    progress("Checking the formatting");
+    let format = ["fmt", "--all", "--check"];
+    cargo().args(format).run()?;
+    cargo().current_dir(&programs).args(format).run()?;
+
+    progress("Running clippy");
+    let deny_warnings = ["--", "-Dwarnings"];
+    cargo()
+        .args(["clippy", "--workspace", "--all-targets", "--locked"])
+        .args(deny_warnings)
+        .run()?;
+    cargo()
+        .current_dir(&programs)
+        .env("RUSTC_BOOTSTRAP", "1")
+        .args(["clippy", "--release", "--locked", "-Zbuild-std=core"])
+        .args(["--target", "bpfel-unknown-none", "--target-dir"])
+        .arg(paths::target().join("bpf"))
+        .args(deny_warnings)
+        .run()
+}
+
+/// Runs the tests; `arguments` go to the test harness.
+pub fn test(arguments: &[String]) -> Result<()> {
+    progress("Building the tests");
+    // `cargo test` alone does not build the binaries of other packages, which the lab starts.
+    cargo()
+        .args(["build", "--workspace", "--all-targets"])
+        .run()?;
+    progress("Running the tests");
+    cargo()
+        .args(["test", "--workspace", "--no-fail-fast", "--"])
+        .args(arguments)
+        .run()
+}

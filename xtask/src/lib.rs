@@ -1,0 +1,10 @@
+//! Sets up, builds, tests and packages Fairlead.
+//!
+//! This crate must compile on a machine that has nothing but Rust, so it depends on no other
+//! crate of the workspace. The lab borrows its virtual machine and its image writer.
+
+pub mod cargo;
+pub mod paths;
+pub mod process;
+pub mod setup;
+pub mod vm;
