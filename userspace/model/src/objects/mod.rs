@@ -12,6 +12,7 @@ mod wire;
 use std::fmt;
 use std::sync::Arc;
 
+use fairlead_abi::Protocol;
 use serde::{Deserialize, Deserializer};
 
 pub use node::{Node, ServiceCidr};
@@ -23,6 +24,16 @@ pub type Name = Arc<str>;
 
 /// What was left out of an object and why, with the object's own text escaped.
 pub type Skipped = Box<[String]>;
+
+/// A port's protocol as the API writes it.
+pub const fn protocol_name(protocol: Protocol) -> &'static str {
+    match protocol {
+        Protocol::TCP => "TCP",
+        Protocol::UDP => "UDP",
+        Protocol::SCTP => "SCTP",
+        _ => "any",
+    }
+}
 
 /// Names an object within its kind. The namespace of a cluster-scoped object is empty.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

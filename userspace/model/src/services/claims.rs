@@ -1,0 +1,263 @@
+//! Which frontends a Service may ask for, and who gets one that several ask for.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use fairlead_abi::{FrontendKey, Port, Protocol, Scope};
+
+use super::{AllowList, Config};
+use crate::address::Family;
+use crate::objects::{ObjectKey, Service, ServicePort, protocol_name};
+
+/// The most frontends one Service gets from its external IPs, and from its load-balancer IPs.
+/// Addresses times ports would otherwise let one object fill the node's table.
+const MOST_EXTERNAL_FRONTENDS: usize = 1 << 15;
+
+/// In order of precedence within one Service: a load-balancer IP that is also an external IP
+/// keeps its source ranges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FrontendKind {
+    ClusterIp,
+    LoadBalancer,
+    ExternalIp,
+    NodePort,
+}
+
+impl FrontendKind {
+    pub const fn label(self) -> &'static str {
+        match self {
+            Self::ClusterIp => "ClusterIP",
+            Self::LoadBalancer => "LoadBalancer",
+            Self::ExternalIp => "ExternalIP",
+            Self::NodePort => "NodePort",
+        }
+    }
+}
+
+/// What clients dial.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub kind: FrontendKind,
+    /// For a NodePort, the family's unspecified address.
+    pub address: SocketAddr,
+    pub protocol: Protocol,
+}
+
+impl Target {
+    /// Whatever is sent to a ClusterIP and matches none of its ports.
+    pub(super) const fn catch_all(cluster_ip: IpAddr) -> Self {
+        Self {
+            kind: FrontendKind::ClusterIp,
+            address: SocketAddr::new(cluster_ip, 0),
+            protocol: Protocol::ANY,
+        }
+    }
+
+    pub fn key(&self) -> FrontendKey {
+        FrontendKey {
+            address: self.address.ip().into(),
+            port: Port::new(self.address.port()),
+            protocol: self.protocol,
+            scope: match self.kind {
+                FrontendKind::NodePort => Scope::NODE_PORT,
+                _ => Scope::ADDRESS,
+            },
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, address) = (self.kind.label(), self.address);
+        match self.protocol {
+            Protocol::ANY => write!(f, "{kind} {}", address.ip()),
+            protocol => write!(f, "{kind} {address}/{}", protocol_name(protocol)),
+        }
+    }
+}
+
+/// Why a Service does not get a frontend that it asks for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Warning {
+    Conflict { target: Target, winner: ObjectKey },
+    NotAllowed { kind: FrontendKind, ip: IpAddr },
+    ExternalIpsOff,
+    TooManyFrontends { kind: FrontendKind, served: usize },
+}
+
+impl Warning {
+    /// The `reason` of the Event.
+    pub const fn reason(&self) -> &'static str {
+        match self {
+            Self::Conflict { .. } => "FrontendConflict",
+            Self::NotAllowed { .. } | Self::ExternalIpsOff => "AddressNotAllowed",
+            Self::TooManyFrontends { .. } => "TooManyFrontends",
+        }
+    }
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Conflict { target, winner } => write!(
+                f,
+                "{target} is not served: Service {winner} holds it. Use another address or port"
+            ),
+            Self::NotAllowed { kind, ip } => write!(
+                f,
+                "{} {ip} is not served: it is outside the ranges that this cluster allows",
+                kind.label()
+            ),
+            Self::ExternalIpsOff => {
+                f.write_str("externalIPs are not served: they are turned off in this cluster")
+            }
+            Self::TooManyFrontends { kind, served } => write!(
+                f,
+                "only {served} {} addresses are served: addresses times ports may not exceed \
+                 {MOST_EXTERNAL_FRONTENDS}. Split the Service",
+                kind.label()
+            ),
+        }
+    }
+}
+
+/// The addresses of a Service that the settings let it use.
+pub(super) struct Addresses {
+    admitted: Vec<(IpAddr, FrontendKind)>,
+    pub refused: Vec<Warning>,
+}
+
+impl Addresses {
+    pub fn of(service: &Service, config: &Config) -> Self {
+        let cluster_ips = service.cluster_ips.iter();
+        let mut this = Self {
+            admitted: (cluster_ips.map(|&ip| (ip, FrontendKind::ClusterIp))).collect(),
+            refused: Vec::new(),
+        };
+        let (ips, allowed) = (&service.load_balancer_ips, &config.load_balancer_ips);
+        this.admit(service, FrontendKind::LoadBalancer, ips, allowed);
+        let (ips, allowed) = (&service.external_ips, &config.external_ips);
+        this.admit(service, FrontendKind::ExternalIp, ips, allowed);
+        this.admitted.sort_unstable();
+        this.admitted.dedup_by_key(|&mut (ip, _)| ip);
+        this.admitted.sort_by_key(|&(_, kind)| kind);
+        this
+    }
+
+    fn admit(&mut self, service: &Service, kind: FrontendKind, ips: &[IpAddr], list: &AllowList) {
+        let served = MOST_EXTERNAL_FRONTENDS / service.ports.len().max(1);
+        let mut room = served;
+        let has_cluster_ip = |ip| {
+            let mut cluster_ips = service.cluster_ips.iter();
+            cluster_ips.any(|&it| Family::of(it) == Family::of(ip))
+        };
+        for ip in ips.iter().copied().filter(|&ip| has_cluster_ip(ip)) {
+            if kind == FrontendKind::ExternalIp && matches!(list, AllowList::Off) {
+                return self.refused.push(Warning::ExternalIpsOff);
+            } else if !list.admits(ip) {
+                self.refused.push(Warning::NotAllowed { kind, ip });
+            } else if room == 0 {
+                return self
+                    .refused
+                    .push(Warning::TooManyFrontends { kind, served });
+            } else {
+                room -= 1;
+                self.admitted.push((ip, kind));
+            }
+        }
+    }
+
+    pub fn targets(&self, port: &ServicePort, family: Family) -> impl Iterator<Item = Target> {
+        let admitted = self.admitted.iter();
+        let addresses = admitted.filter(move |(ip, _)| Family::of(*ip) == family);
+        let node_port =
+            (port.node_port).map(|number| (family.unspecified(), number, FrontendKind::NodePort));
+        (addresses.map(|&(ip, kind)| (ip, port.port, kind)))
+            .chain(node_port)
+            .map(|(ip, number, kind)| Target {
+                kind,
+                address: SocketAddr::new(ip, number),
+                protocol: port.protocol,
+            })
+    }
+}
+
+struct Claim {
+    service: Arc<Service>,
+    is_cluster_ip: bool,
+}
+
+impl Claim {
+    /// The lowest wins. A Service of unknown age counts as the youngest.
+    fn rank(&self) -> impl Ord {
+        let Service { created, key, .. } = &*self.service;
+        (!self.is_cluster_ip, created.is_none(), created, key)
+    }
+}
+
+/// Every frontend's claimants, the winner first.
+#[derive(Default)]
+pub(super) struct Claims(HashMap<FrontendKey, Vec<Claim>>);
+
+impl Claims {
+    pub fn winner(&self, target: &Target) -> Option<&ObjectKey> {
+        Some(&self.0.get(&target.key())?.first()?.service.key)
+    }
+
+    /// Adds to `changed` the other Services whose plans this affects.
+    pub fn stake(
+        &mut self,
+        service: &Arc<Service>,
+        config: &Config,
+        changed: &mut BTreeSet<ObjectKey>,
+    ) {
+        for target in targets(service, config) {
+            let claim = Claim {
+                service: service.clone(),
+                is_cluster_ip: target.kind == FrontendKind::ClusterIp,
+            };
+            let claims = self.0.entry(target.key());
+            let claims = claims.or_insert_with(|| Vec::with_capacity(1));
+            let place = claims.partition_point(|other| other.rank() < claim.rank());
+            if place == 0 {
+                changed.extend(claims.iter().map(|loser| loser.service.key.clone()));
+            }
+            claims.insert(place, claim);
+        }
+    }
+
+    pub fn withdraw(
+        &mut self,
+        service: &Service,
+        config: &Config,
+        changed: &mut BTreeSet<ObjectKey>,
+    ) {
+        for target in targets(service, config) {
+            let held = self.winner(&target) == Some(&service.key);
+            let Some(claims) = self.0.get_mut(&target.key()) else {
+                continue;
+            };
+            claims.retain(|claim| claim.service.key != service.key);
+            if held {
+                changed.extend(claims.iter().map(|loser| loser.service.key.clone()));
+            }
+            if claims.is_empty() {
+                self.0.remove(&target.key());
+            }
+        }
+    }
+}
+
+fn targets(service: &Service, config: &Config) -> Vec<Target> {
+    let addresses = Addresses::of(service, config);
+    let mut targets = Vec::new();
+    for &ip in &service.cluster_ips {
+        targets.push(Target::catch_all(ip));
+        for port in &service.ports {
+            targets.extend(addresses.targets(port, Family::of(ip)));
+        }
+    }
+    targets
+}

@@ -1,0 +1,183 @@
+//! Services and their slices in, this node's [`Plan`] for each Service out.
+//!
+//! Plans are computed on demand and never stored. What is kept is the objects, who claims which
+//! frontend, and which Services have changed.
+
+mod claims;
+mod matrix;
+mod plan;
+mod selection;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::ops::Bound;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use crate::address::Family;
+use crate::objects::{EndpointSlice, Name, ObjectKey, Service};
+use claims::Claims;
+pub use claims::{FrontendKind, Target, Warning};
+pub use matrix::{List, Verdict, Verdicts};
+pub use plan::{FrontendPlan, HealthCheck, Plan, PortPlan};
+pub use selection::{HintGap, Reach, Selection};
+
+/// The settings that shape plans. They hold for the life of the agent.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub node_name: Name,
+    pub masquerade_all: bool,
+    pub external_ips: AllowList,
+    pub load_balancer_ips: AllowList,
+}
+
+/// The addresses that Services may claim.
+#[derive(Clone, Debug, Default)]
+pub enum AllowList {
+    #[default]
+    Any,
+    Only(Vec<IpNet>),
+    Off,
+}
+
+impl AllowList {
+    fn admits(&self, ip: IpAddr) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Only(ranges) => ranges.iter().any(|range| range.contains(&ip)),
+            Self::Off => false,
+        }
+    }
+}
+
+/// The facts about this node that shape plans and may change.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Here {
+    pub zone: Option<Name>,
+    pub primary_ips: Vec<IpAddr>,
+    /// The families in which pods can be told from other clients.
+    pub detects_pods: Vec<Family>,
+}
+
+/// A Service and its slices, which arrive and leave in any order.
+#[derive(Default)]
+struct Entry {
+    service: Option<Arc<Service>>,
+    /// In order of name, so that ties between slices fall the same way on every run.
+    slices: Vec<Arc<EndpointSlice>>,
+}
+
+pub struct Services {
+    config: Config,
+    here: Here,
+    entries: BTreeMap<ObjectKey, Entry>,
+    slices: HashMap<ObjectKey, Arc<EndpointSlice>>,
+    service_count: usize,
+    claims: Claims,
+    changed: BTreeSet<ObjectKey>,
+}
+
+impl Services {
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            here: Here::default(),
+            entries: BTreeMap::new(),
+            slices: HashMap::new(),
+            service_count: 0,
+            claims: Claims::default(),
+            changed: BTreeSet::new(),
+        }
+    }
+
+    pub fn here(&self) -> &Here {
+        &self.here
+    }
+
+    pub fn set_here(&mut self, here: Here) {
+        if self.here != here {
+            self.here = here;
+            self.changed.extend(self.entries.keys().cloned());
+        }
+    }
+
+    /// Adds, changes or (with `None`) deletes a Service. Returns whether that changed anything.
+    pub fn set_service(&mut self, key: &ObjectKey, new: Option<Arc<Service>>) -> bool {
+        if self.service(key) == new.as_ref() {
+            return false;
+        }
+        let entry = self.entries.entry(key.clone()).or_default();
+        if let Some(old) = std::mem::replace(&mut entry.service, new.clone()) {
+            self.claims.withdraw(&old, &self.config, &mut self.changed);
+            self.service_count -= 1;
+        }
+        if let Some(new) = new {
+            self.claims.stake(&new, &self.config, &mut self.changed);
+            self.service_count += 1;
+        }
+        self.touch(key.clone());
+        true
+    }
+
+    /// The same for a slice.
+    pub fn set_slice(&mut self, key: &ObjectKey, new: Option<Arc<EndpointSlice>>) -> bool {
+        if self.slices.get(key) == new.as_ref() {
+            return false;
+        }
+        if let Some(owner) = self.slices.remove(key).and_then(|old| old.service_key()) {
+            if let Some(entry) = self.entries.get_mut(&owner) {
+                entry.slices.retain(|slice| slice.key != *key);
+            }
+            self.touch(owner);
+        }
+        let Some(new) = new else { return true };
+        if let Some(owner) = new.service_key() {
+            let slices = &mut self.entries.entry(owner.clone()).or_default().slices;
+            slices.reserve_exact(1);
+            slices.insert(slices.partition_point(|it| it.key < *key), new.clone());
+            self.touch(owner);
+        }
+        self.slices.insert(new.key.clone(), new);
+        true
+    }
+
+    fn touch(&mut self, key: ObjectKey) {
+        let is_empty = |entry: &Entry| entry.service.is_none() && entry.slices.is_empty();
+        if self.entries.get(&key).is_some_and(is_empty) {
+            self.entries.remove(&key);
+        }
+        self.changed.insert(key);
+    }
+
+    /// The Services whose plans may differ since the last call, deleted ones included.
+    pub fn take_changed(&mut self) -> BTreeSet<ObjectKey> {
+        std::mem::take(&mut self.changed)
+    }
+
+    /// `None` if there is no such Service.
+    pub fn plan(&self, key: &ObjectKey) -> Option<Plan> {
+        let entry = self.entries.get(key)?;
+        Some(self.plan_service(entry.service.as_ref()?, &entry.slices))
+    }
+
+    pub fn service(&self, key: &ObjectKey) -> Option<&Arc<Service>> {
+        self.entries.get(key)?.service.as_ref()
+    }
+
+    /// The Services in order of namespace and name, from `start` on.
+    pub fn services(&self, start: Bound<&ObjectKey>) -> impl Iterator<Item = &Arc<Service>> {
+        let entries = self.entries.range((start, Bound::Unbounded));
+        entries.filter_map(|(_, entry)| entry.service.as_ref())
+    }
+
+    pub fn service_count(&self) -> usize {
+        self.service_count
+    }
+
+    pub fn slice_keys(&self) -> impl ExactSizeIterator<Item = &ObjectKey> {
+        self.slices.keys()
+    }
+}

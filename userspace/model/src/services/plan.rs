@@ -1,0 +1,251 @@
+//! What one Service should look like in this node's kernel.
+
+use std::collections::{BTreeMap, HashSet};
+use std::hash::Hasher;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use fairlead_abi::{MemberFlags, Protocol, ServicePortId};
+use ipnet::IpNet;
+use siphasher::sip::SipHasher13;
+
+use super::claims::Addresses;
+use super::matrix::Matrix;
+use super::selection::{candidates, select};
+use super::{FrontendKind, List, Selection, Services, Target, Verdict, Verdicts, Warning};
+use crate::address::Family;
+use crate::objects::{EndpointSlice, ObjectKey, Service, ServicePort};
+
+const MOST_WARNINGS: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub service: Arc<Service>,
+    /// Each port in each family, and after each family's ports its catch-all.
+    pub ports: Vec<PortPlan>,
+    pub health_check: Option<HealthCheck>,
+    /// The first few frontends that the Service asks for and does not get.
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortPlan {
+    pub id: ServicePortId,
+    pub family: Family,
+    /// `None` for the catch-all, which rejects whatever else is sent to the ClusterIP.
+    pub port: Option<ServicePort>,
+    pub selection: Selection,
+    pub frontends: Vec<FrontendPlan>,
+    pub affinity_seconds: u32,
+    /// The backends that keep UDP flows and sticky clients, and the lists they are in.
+    pub members: BTreeMap<SocketAddr, MemberFlags>,
+    /// Who may connect to the `restricted` frontends.
+    pub source_ranges: Vec<IpNet>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FrontendPlan {
+    pub target: Target,
+    pub verdicts: Verdicts,
+    pub restricted: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HealthCheck {
+    pub port: u16,
+    /// The distinct ready addresses on this node, for each of the Service's families.
+    pub local_endpoints: Vec<(Family, usize)>,
+}
+
+impl Plan {
+    fn warn(&mut self, warning: Warning) {
+        if self.warnings.len() < MOST_WARNINGS {
+            self.warnings.push(warning);
+        }
+    }
+}
+
+impl PortPlan {
+    pub fn uses(&self, list: List) -> bool {
+        self.frontends.iter().any(|it| it.verdicts.uses(list))
+    }
+
+    fn find_members(&self) -> BTreeMap<SocketAddr, MemberFlags> {
+        let mut members = BTreeMap::new();
+        let is_udp = matches!(&self.port, Some(port) if port.protocol == Protocol::UDP);
+        if is_udp {
+            let serving = self.selection.serving.iter();
+            members.extend(serving.map(|&backend| (backend, MemberFlags::NONE)));
+        } else if self.affinity_seconds == 0 {
+            return members;
+        }
+        let lists = [
+            (List::Cluster, MemberFlags::CLUSTER_LIST),
+            (List::Local, MemberFlags::LOCAL_LIST),
+        ];
+        for (list, flag) in lists.into_iter().filter(|&(list, _)| self.uses(list)) {
+            for &backend in self.selection.list(list) {
+                let flags = members.entry(backend).or_default();
+                *flags = *flags | flag;
+            }
+        }
+        members
+    }
+}
+
+impl Services {
+    pub(super) fn plan_service(
+        &self,
+        service: &Arc<Service>,
+        slices: &[Arc<EndpointSlice>],
+    ) -> Plan {
+        let addresses = Addresses::of(service, &self.config);
+        let mut plan = Plan {
+            service: service.clone(),
+            ports: Vec::new(),
+            health_check: self.health_check(service, slices),
+            warnings: (addresses.refused.iter().take(MOST_WARNINGS).cloned()).collect(),
+        };
+        let mut asked = HashSet::new();
+        for &cluster_ip in &service.cluster_ips {
+            let family = Family::of(cluster_ip);
+            for port in &service.ports {
+                let targets = (addresses.targets(port, family))
+                    .filter(|target| asked.insert(target.key()) && self.wins(target, &mut plan));
+                let port = self.plan_port(service, slices, port, family, targets);
+                plan.ports.push(port);
+            }
+            if self.wins(&Target::catch_all(cluster_ip), &mut plan) {
+                plan.ports.push(catch_all(&service.key, cluster_ip));
+            }
+        }
+        plan
+    }
+
+    fn wins(&self, target: &Target, plan: &mut Plan) -> bool {
+        let winner = self.claims.winner(target);
+        let Some(winner) = winner.filter(|&winner| *winner != plan.service.key) else {
+            return true;
+        };
+        plan.warn(Warning::Conflict {
+            target: *target,
+            winner: winner.clone(),
+        });
+        false
+    }
+
+    fn plan_port(
+        &self,
+        service: &Service,
+        slices: &[Arc<EndpointSlice>],
+        port: &ServicePort,
+        family: Family,
+        targets: impl Iterator<Item = Target>,
+    ) -> PortPlan {
+        let node = &*self.config.node_name;
+        let candidates = candidates(slices, port, family, node);
+        let selection = select(&candidates, node, self.here.zone.as_deref());
+        let matrix = Matrix {
+            selection: &selection,
+            detects_pods: self.here.detects_pods.contains(&family),
+            masquerade_all: self.config.masquerade_all,
+        };
+        let mut source_ranges = self.source_ranges(service, family);
+        let frontends: Vec<_> = targets
+            .map(|target| FrontendPlan {
+                target,
+                verdicts: match target.kind {
+                    FrontendKind::ClusterIp => matrix.cluster_ip(service.internal_policy),
+                    _ => matrix.external(service.external_policy),
+                },
+                restricted: target.kind == FrontendKind::LoadBalancer && !source_ranges.is_empty(),
+            })
+            .collect();
+        if !frontends.iter().any(|frontend| frontend.restricted) {
+            source_ranges.clear();
+        }
+        let mut plan = PortPlan {
+            id: port_id(&service.key, &port.name, port.protocol, family),
+            family,
+            port: Some(port.clone()),
+            selection,
+            frontends,
+            affinity_seconds: service.affinity_seconds,
+            members: BTreeMap::new(),
+            source_ranges,
+        };
+        plan.members = plan.find_members();
+        plan
+    }
+
+    /// Empty if every source may connect.
+    fn source_ranges(&self, service: &Service, family: Family) -> Vec<IpNet> {
+        let mut ranges = service.source_ranges.to_vec();
+        ranges.retain(|range| Family::of(range.addr()) == family);
+        if ranges.iter().any(|range| range.prefix_len() == 0) {
+            return Vec::new();
+        }
+        // Some balancers assign their address to the node, which then dials from it.
+        let admits = |ip| ranges.iter().any(|range| range.contains(ip));
+        if self.here.primary_ips.iter().any(admits) {
+            let ips = service.load_balancer_ips.iter().copied();
+            ranges.extend(ips.filter(|&ip| Family::of(ip) == family).map(IpNet::from));
+        }
+        ranges.sort_unstable();
+        ranges.dedup();
+        ranges
+    }
+
+    fn health_check(
+        &self,
+        service: &Service,
+        slices: &[Arc<EndpointSlice>],
+    ) -> Option<HealthCheck> {
+        let port = service.health_check_port?;
+        let ready_here: HashSet<_> = (slices.iter())
+            .filter(|slice| !slice.ports.is_empty())
+            .flat_map(|slice| &slice.endpoints)
+            .filter(|it| it.ready && it.node.as_deref() == Some(&self.config.node_name))
+            .map(|it| it.address)
+            .collect();
+        let count = |family| {
+            let of_family = ready_here.iter().filter(|&&ip| Family::of(ip) == family);
+            (family, of_family.count())
+        };
+        let families = service.cluster_ips.iter().map(|&ip| Family::of(ip));
+        service.not_proxied.is_none().then(|| HealthCheck {
+            port,
+            local_endpoints: families.map(count).collect(),
+        })
+    }
+}
+
+fn catch_all(service: &ObjectKey, cluster_ip: IpAddr) -> PortPlan {
+    let family = Family::of(cluster_ip);
+    PortPlan {
+        id: port_id(service, "", Protocol::ANY, family),
+        family,
+        port: None,
+        selection: Selection::default(),
+        frontends: vec![FrontendPlan {
+            target: Target::catch_all(cluster_ip),
+            verdicts: Verdicts::same(Verdict::Reject),
+            restricted: false,
+        }],
+        affinity_seconds: 0,
+        members: BTreeMap::new(),
+        source_ranges: Vec::new(),
+    }
+}
+
+/// Ids are pinned in the kernel: a change here would end all affinity at an upgrade.
+fn port_id(service: &ObjectKey, port: &str, protocol: Protocol, family: Family) -> ServicePortId {
+    let mut hasher = SipHasher13::new();
+    for part in [&*service.namespace, &*service.name, port, family.label()] {
+        hasher.write(part.as_bytes());
+        // Never part of UTF-8.
+        hasher.write(&[0xff]);
+    }
+    hasher.write(&[protocol.0]);
+    ServicePortId(hasher.finish())
+}
