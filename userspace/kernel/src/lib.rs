@@ -3,10 +3,12 @@
 mod bpf;
 mod datapath;
 mod error;
+pub mod flows;
 mod maps;
 mod pins;
 pub mod preflight;
 mod program_log;
+pub mod services;
 mod table;
 
 pub use datapath::{Datapath, DatapathOptions, Programs};

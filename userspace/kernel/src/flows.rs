@@ -1,0 +1,56 @@
+//! Gives back the room of idle flows. The programs check expiry themselves, so this is never
+//! needed for correctness: it only keeps the table that never evicts from filling up.
+
+use std::time::Duration;
+
+use fairlead_abi::{Flow, FlowKey, Tick, Timeouts};
+use nix::time::{ClockId, clock_gettime};
+
+use crate::error::Doing;
+use crate::{FlowTables, Maps, Result};
+
+/// Removes the confirmed flows that are idle in both directions, and returns how many. It walks
+/// whole tables, in bounded memory, so it is for a thread that may block.
+pub fn reclaim_idle(maps: &Maps) -> Result<u64> {
+    let settings = maps.settings.get(&0)?;
+    // Until the settings are written, every timeout reads as zero.
+    let Some(timeouts) = (settings.map(|it| it.timeouts)).filter(|it| it.established != 0) else {
+        return Ok(0);
+    };
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).doing(|| "read the clock".into())?;
+    let now = Tick(Duration::from(now).as_secs() as u32);
+    Ok(maps.flows_v4.reclaim(&timeouts, now)? + maps.flows_v6.reclaim(&timeouts, now)?)
+}
+
+impl<const N: usize> FlowTables<N> {
+    fn reclaim(&self, timeouts: &Timeouts, now: Tick) -> Result<u64> {
+        let mut reclaimed = 0;
+        for entry in self.confirmed.entries() {
+            let (key, listed) = entry?;
+            let is_idle = |half: &Flow<N>| half.is_idle(key.protocol, timeouts, now);
+            if !is_idle(&listed) {
+                continue;
+            }
+            let twin = self.twin(&key, &listed)?;
+            // The batch is a moment old, so look again just before removing.
+            if twin.as_ref().is_none_or(is_idle) && self.confirmed.get(&key)? == Some(listed) {
+                self.confirmed.remove(&key)?;
+                if twin.is_some() {
+                    self.confirmed.remove(&listed.twin_key(key.protocol))?;
+                }
+                reclaimed += 1;
+            }
+        }
+        Ok(reclaimed)
+    }
+
+    /// The other half, unless another flow has taken its key.
+    fn twin(&self, key: &FlowKey<N>, half: &Flow<N>) -> Result<Option<Flow<N>>> {
+        let twin_key = half.twin_key(key.protocol);
+        let twin = match self.confirmed.get(&twin_key)? {
+            None => self.pending.get(&twin_key)?,
+            confirmed => confirmed,
+        };
+        Ok(twin.filter(|twin| twin.twin_key(key.protocol) == *key))
+    }
+}

@@ -1,0 +1,94 @@
+//! The model's plans in the layouts of the maps.
+
+use std::net::SocketAddr;
+
+use fairlead_abi::{
+    Action, Backend, Choice, ChoiceFlags, Frontend, FrontendFlags, MemberKey, Port, ServicePortId,
+    SourceRangeKey,
+};
+use fairlead_model::services::{FrontendPlan, List, PortPlan, Verdict};
+use ipnet::IpNet;
+
+use super::sets::SetRef;
+
+pub fn backend(address: SocketAddr) -> Backend {
+    Backend {
+        address: address.ip().into(),
+        port: Port::new(address.port()),
+        reserved: 0,
+    }
+}
+
+pub fn backends(port: &PortPlan, list: List) -> Vec<Backend> {
+    let addresses = port.selection.list(list).iter();
+    addresses.copied().map(backend).collect()
+}
+
+pub fn member_key(service_port: ServicePortId, backend: Backend) -> MemberKey {
+    MemberKey {
+        service_port,
+        backend,
+        reserved: 0,
+    }
+}
+
+pub fn source_range(service_port: ServicePortId, range: &IpNet) -> SourceRangeKey {
+    let widening = 128 - range.max_prefix_len();
+    SourceRangeKey {
+        prefix_bits: u64::BITS + u32::from(widening + range.prefix_len()),
+        service_port: service_port.0.to_ne_bytes(),
+        address: range.network().into(),
+    }
+}
+
+pub fn range_owner(key: &SourceRangeKey) -> ServicePortId {
+    ServicePortId(u64::from_ne_bytes(key.service_port))
+}
+
+pub fn frontend(port: &PortPlan, plan: &FrontendPlan, cluster: SetRef, local: SetRef) -> Frontend {
+    let refuse = |action| Choice {
+        action,
+        ..Choice::default()
+    };
+    let choice = |verdict| match verdict {
+        Verdict::Reject => refuse(Action::REJECT),
+        Verdict::Drop => refuse(Action::DROP),
+        Verdict::Forward { list, snat } => {
+            let flags = ChoiceFlags::NONE.with(ChoiceFlags::SNAT, snat);
+            match list {
+                List::Cluster => forward(cluster, flags),
+                List::Local => forward(local, flags | ChoiceFlags::LOCAL_LIST),
+            }
+        }
+    };
+    Frontend {
+        service_port: port.id,
+        pod: choice(plan.verdicts.pod),
+        node: choice(plan.verdicts.node),
+        outside: choice(plan.verdicts.outside),
+        affinity_seconds: port.affinity_seconds,
+        flags: FrontendFlags::NONE.with(FrontendFlags::SOURCE_RANGES, plan.restricted),
+        reserved: 0,
+    }
+}
+
+pub fn host_port(set: SetRef) -> Frontend {
+    let choice = forward(set, ChoiceFlags::NONE);
+    Frontend {
+        pod: choice,
+        node: choice,
+        outside: choice,
+        flags: FrontendFlags::HOST_PORT,
+        ..Frontend::default()
+    }
+}
+
+fn forward(set: SetRef, flags: ChoiceFlags) -> Choice {
+    Choice {
+        set: set.id,
+        count: set.count,
+        action: Action::FORWARD,
+        flags,
+        reserved: 0,
+    }
+}

@@ -1,0 +1,143 @@
+//! What belongs to a Service port rather than to a frontend: its members and source ranges.
+//!
+//! They are widened before the port's frontends are switched and narrowed afterwards, so that
+//! they suit both the old frontends and the new.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
+
+use fairlead_abi::{Backend, Member, MemberFlags, MemberKey, ServicePortId, SourceRangeKey};
+use fairlead_model::services::PortPlan;
+
+use super::{ServiceMaps, encode};
+use crate::{Result, Table};
+
+#[derive(Default)]
+pub struct PortEntries {
+    pub members: HashMap<Backend, Member>,
+    pub source_ranges: HashSet<SourceRangeKey>,
+}
+
+pub struct Ports {
+    members: Table<MemberKey, Member>,
+    source_ranges: Table<SourceRangeKey, u32>,
+    /// Most ports have neither, and are not here.
+    entries: HashMap<ServicePortId, PortEntries>,
+    last_tenure: u32,
+}
+
+impl Ports {
+    pub fn adopt(maps: &ServiceMaps) -> Result<Self> {
+        let mut entries = HashMap::<_, PortEntries>::new();
+        for entry in maps.members.entries() {
+            let (key, member) = entry?;
+            let port = entries.entry(key.service_port).or_default();
+            port.members.insert(key.backend, member);
+        }
+        for entry in maps.source_ranges.entries() {
+            let (key, _) = entry?;
+            let port = entries.entry(encode::range_owner(&key)).or_default();
+            port.source_ranges.insert(key);
+        }
+        Ok(Self {
+            members: maps.members.clone(),
+            source_ranges: maps.source_ranges.clone(),
+            entries,
+            // Affinity entries may hold any tenure that an earlier agent gave out.
+            last_tenure: RandomState::new().hash_one(()) as u32,
+        })
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = ServicePortId> {
+        self.entries.keys().copied()
+    }
+
+    pub fn get(&self, id: ServicePortId) -> Option<&PortEntries> {
+        self.entries.get(&id)
+    }
+
+    pub fn widen(&mut self, plan: &PortPlan) -> Result<()> {
+        if plan.members.is_empty() && plan.source_ranges.is_empty() {
+            return Ok(());
+        }
+        let port = self.entries.entry(plan.id).or_default();
+        for (&address, &flags) in &plan.members {
+            let backend = encode::backend(address);
+            let old = port.members.get(&backend).copied();
+            let new = match old {
+                Some(old) if old.flags != MemberFlags::NONE || flags == old.flags => Member {
+                    flags: old.flags | flags,
+                    ..old
+                },
+                _ => {
+                    self.last_tenure = self.last_tenure.wrapping_add(1);
+                    let tenure = self.last_tenure;
+                    Member { flags, tenure }
+                }
+            };
+            if old != Some(new) {
+                (self.members).insert(&encode::member_key(plan.id, backend), &new)?;
+                port.members.insert(backend, new);
+            }
+        }
+        for range in &plan.source_ranges {
+            let key = encode::source_range(plan.id, range);
+            if !port.source_ranges.contains(&key) {
+                self.source_ranges.insert(&key, &0)?;
+                port.source_ranges.insert(key);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn narrow(&mut self, plan: &PortPlan, member_left: &mut bool) -> Result<()> {
+        let ranges = plan.source_ranges.iter();
+        let ranges = ranges.map(|range| encode::source_range(plan.id, range));
+        let flags_of = |backend: &Backend| {
+            let address = SocketAddr::new(backend.address.ip(), backend.port.number());
+            plan.members.get(&address).copied()
+        };
+        self.keep(plan.id, flags_of, &ranges.collect(), member_left)
+    }
+
+    pub fn erase(&mut self, id: ServicePortId, member_left: &mut bool) -> Result<()> {
+        self.keep(id, |_| None, &HashSet::new(), member_left)
+    }
+
+    fn keep(
+        &mut self,
+        id: ServicePortId,
+        flags_of: impl Fn(&Backend) -> Option<MemberFlags>,
+        ranges: &HashSet<SourceRangeKey>,
+        member_left: &mut bool,
+    ) -> Result<()> {
+        let Some(port) = self.entries.get_mut(&id) else {
+            return Ok(());
+        };
+        let changes: Vec<_> = (port.members.iter())
+            .map(|(backend, &old)| (*backend, old, flags_of(backend)))
+            .filter(|&(_, old, flags)| flags != Some(old.flags))
+            .collect();
+        for (backend, old, flags) in changes {
+            let key = encode::member_key(id, backend);
+            if let Some(flags) = flags {
+                let new = Member { flags, ..old };
+                self.members.insert(&key, &new)?;
+                port.members.insert(backend, new);
+            } else {
+                self.members.remove(&key)?;
+                port.members.remove(&backend);
+                *member_left = true;
+            }
+        }
+        for key in &port.source_ranges - ranges {
+            self.source_ranges.remove(&key)?;
+            port.source_ranges.remove(&key);
+        }
+        if port.members.is_empty() && port.source_ranges.is_empty() {
+            self.entries.remove(&id);
+        }
+        Ok(())
+    }
+}
