@@ -5,12 +5,16 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
+use serde_json::json;
 
 use crate::paths;
 use crate::process::{Run, progress};
+use crate::vm::Kernel;
 
 /// The programs that users get. Each has a package of the same name.
 pub const BINARIES: [&str; 2] = ["fairlead", "fairlead-cni"];
+/// The lab's program, which xtask hands the demo and the benchmarks to.
+pub const LAB: &str = "fairlead-lab";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Profile {
@@ -87,16 +91,22 @@ pub fn lint() -> Result<()> {
         .run()
 }
 
-/// Runs the tests; `arguments` go to the test harness.
-pub fn test(arguments: &[String]) -> Result<()> {
+/// Runs the tests; `arguments` go to the test harness. With a `kernel`, runs only the end-to-end
+/// tests, in a virtual machine.
+pub fn test(kernel: Option<Kernel>, arguments: &[String]) -> Result<()> {
     progress("Building the tests");
     // `cargo test` alone does not build the binaries of other packages, which the lab starts.
     cargo()
         .args(["build", "--workspace", "--all-targets"])
         .run()?;
     progress("Running the tests");
-    cargo()
-        .args(["test", "--workspace", "--no-fail-fast", "--"])
-        .args(arguments)
-        .run()
+    let mut test = cargo();
+    test.args(["test", "--workspace", "--no-fail-fast"]);
+    if let Some(kernel) = kernel {
+        let xtask = Profile::Debug.directory().join("xtask");
+        let runner = json!([xtask, "vm", "--kernel", kernel.to_string(), "--"]);
+        test.args(["--test", "e2e", "--config"]);
+        test.arg(format!("target.'cfg(unix)'.runner={runner}"));
+    }
+    test.arg("--").args(arguments).run()
 }

@@ -4,6 +4,8 @@
 //! crate of the workspace. The lab borrows its virtual machine and its image writer.
 
 pub mod cargo;
+pub mod image;
+pub mod package;
 pub mod paths;
 pub mod process;
 pub mod setup;

@@ -5,11 +5,11 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use xtask::cargo::{self, Profile};
-use xtask::paths;
+use xtask::cargo::{self, LAB, Profile};
 use xtask::process::{is_root, shell_line};
 use xtask::setup::{self, Need};
 use xtask::vm::{Kernel, Vm};
+use xtask::{package, paths};
 
 const USAGE: &str = "\
 Usage: cargo xtask COMMAND
@@ -19,11 +19,17 @@ Each command first installs what it needs. Those marked * need root.
   demo               * Show traffic being balanced in a three-node lab
   build                Build target/release/fairlead and fairlead-cni
   test [FILTER]      * Run rustfmt, clippy and every test, or only the tests that match
+  test --kernel 6.1|6.12 [FILTER]
+                     * Run end-to-end tests on an older kernel, under QEMU
+  setup                Only install what the tests need
   lint                 Run rustfmt and clippy
   bench [ARGS]       * Measure Fairlead beside its peers
   lab up|down|exec   * Keep a lab cluster running, for use with kubectl
   vm [--kernel 6.1|6.12] -- COMMAND...
                      * Run a command on an older kernel, under QEMU
+  image [--name REF]   Pack the container image as an OCI archive, in target/dist
+  dist                 Pack the binaries as a tarball, in target/dist
+  verify-packages    * Run the demo from that tarball and from `cargo install --git`
 
 Tools go to $FAIRLEAD_TOOLS (default: ~/.cache/fairlead).
 ";
@@ -41,15 +47,30 @@ fn dispatch(arguments: &[String]) -> Result<ExitCode> {
     let words: Vec<&str> = arguments.iter().map(String::as_str).collect();
     match words[..] {
         [] | ["help" | "--help" | "-h"] => print!("{USAGE}"),
-        ["build"] => {
-            setup::ensure(&[BpfToolchain])?;
-            cargo::build_product()?;
+        ["build"] => build()?,
+        ["image"] | ["image", "--name", _] => {
+            build()?;
+            println!("{}", package::image(words.get(2).copied())?.display());
         }
+        ["dist"] => {
+            build()?;
+            println!("{}", package::tarball()?.display());
+        }
+        ["verify-packages"] => {
+            require_root()?;
+            setup::ensure(&[BpfToolchain, Network])?;
+            cargo::build_workspace(Profile::Debug)?;
+            cargo::build_product()?;
+            package::image(None)?;
+            package::verify(&package::tarball()?)?;
+        }
+        ["setup"] => setup::ensure(TEST_NEEDS)?,
         ["lint"] => {
             setup::ensure(&[BpfToolchain, Linters])?;
             cargo::lint()?;
         }
-        ["test", ..] => test(&arguments[1..])?,
+        ["test", "--kernel", kernel, ..] => test(Some(kernel.parse()?), &arguments[3..])?,
+        ["test", ..] => test(None, &arguments[1..])?,
         ["demo", ..] => lab(&[BpfToolchain, Network], Profile::Debug, arguments)?,
         ["bench", ..] => {
             let needs = [BpfToolchain, Network, Peers, Kubernetes];
@@ -78,25 +99,31 @@ fn dispatch(arguments: &[String]) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn test(filter: &[String]) -> Result<()> {
-    use Need::*;
-    require_root()?;
-    setup::ensure(&[
-        BpfToolchain,
-        Linters,
-        Network,
-        Peers,
-        Kubernetes,
-        Kubelets,
-        Vm(Kernel::V6_1),
-    ])?;
-    if filter.is_empty() {
-        cargo::lint()?;
-    }
-    cargo::test(filter)
+fn build() -> Result<()> {
+    setup::ensure(&[Need::BpfToolchain])?;
+    cargo::build_product()
 }
 
-const LAB: &str = "fairlead-lab";
+const TEST_NEEDS: &[Need] = &[
+    Need::BpfToolchain,
+    Need::Linters,
+    Need::Network,
+    Need::Peers,
+    Need::Kubernetes,
+    Need::Kubelets,
+    Need::Vm(Kernel::V6_1),
+];
+
+fn test(kernel: Option<Kernel>, filter: &[String]) -> Result<()> {
+    require_root()?;
+    setup::ensure(TEST_NEEDS)?;
+    if let Some(kernel) = kernel {
+        setup::ensure(&[Need::Vm(kernel)])?;
+    } else if filter.is_empty() {
+        cargo::lint()?;
+    }
+    cargo::test(kernel, filter)
+}
 
 fn lab(needs: &[Need], profile: Profile, arguments: &[String]) -> Result<()> {
     require_root()?;

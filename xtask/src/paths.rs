@@ -24,6 +24,11 @@ pub fn tools() -> PathBuf {
     std::path::absolute(&tools).unwrap_or(tools)
 }
 
+/// A static busybox, for the virtual machine's first steps and for the lab's containers.
+pub fn busybox() -> PathBuf {
+    tools().join("busybox/busybox")
+}
+
 /// `PATH`, then the places that it often lacks: administrators' programs, cargo's and our tools.
 fn program_directories() -> Vec<PathBuf> {
     let mut directories: Vec<_> =

@@ -50,7 +50,7 @@ pub fn create(prefix: &Path, packages: &[&str], alternative: &str) -> Result<()>
     };
     progress(format_args!("Installing {list} from conda-forge"));
     Command::new(client)
-        .args(["create", "--yes", "--override-channels"])
+        .args(["create", "--yes", "--quiet", "--override-channels"])
         .args(["--channel", "conda-forge", "--prefix"])
         .arg(prefix)
         .args(packages)

@@ -26,13 +26,8 @@ pub fn ensure(kernel: Kernel) -> Result<()> {
         // These are looked for in our directory even if the machine has them.
         let own = ["common", "data", "x86"].map(|part| format!("qemu-system-{part}"));
         packages.extend(own);
-        packages.extend(["seabios", "busybox-static"].map(str::to_owned));
-        apt::unpack(&packages, directory)?;
-        // Out of `bin`, which is on the search path.
-        Ok(fs::rename(
-            directory.join("bin/busybox"),
-            directory.join("busybox"),
-        )?)
+        packages.push("seabios".to_owned());
+        apt::unpack(&packages, directory)
     })?;
     fill_once(&kernel.directory(), |directory| unpack(kernel, directory))
 }
@@ -52,7 +47,7 @@ fn unpack(kernel: Kernel, directory: &Path) -> Result<()> {
     }
 
     progress("Indexing its modules");
-    Command::new(vm::busybox())
+    Command::new(paths::busybox())
         .args(["depmod", "-b"])
         .arg(directory)
         .arg(release)

@@ -31,7 +31,7 @@ pub enum Need {
     Peers,
     /// etcd and the Kubernetes programs.
     Kubernetes,
-    /// A container runtime, Helm and CoreDNS.
+    /// A container runtime, Helm, and programs for the pods.
     Kubelets,
     /// QEMU and a kernel for it.
     Vm(Kernel),
@@ -95,10 +95,11 @@ impl Need {
             Self::Kubernetes => KUBERNETES.ensure(),
             Self::Kubelets => {
                 ensure_containerd()?;
+                ensure_busybox()?;
                 HELM.ensure()?;
                 COREDNS.ensure()
             }
-            Self::Vm(kernel) => guest::ensure(kernel),
+            Self::Vm(kernel) => ensure_busybox().and_then(|()| guest::ensure(kernel)),
         }
     }
 }
@@ -128,6 +129,18 @@ fn ensure_containerd() -> Result<()> {
             directory.join("usr/bin/runc"),
         )?;
         Ok(symlink("usr/bin", directory.join("bin"))?)
+    })
+}
+
+fn ensure_busybox() -> Result<()> {
+    fill_once(&paths::tools().join("busybox"), |directory| {
+        progress("Unpacking busybox");
+        apt::unpack(&["busybox-static"], directory)?;
+        // Out of `bin`, which is on the search path.
+        Ok(fs::rename(
+            directory.join("bin/busybox"),
+            directory.join("busybox"),
+        )?)
     })
 }
 

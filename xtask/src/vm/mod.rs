@@ -59,11 +59,6 @@ pub(crate) fn qemu_directory() -> PathBuf {
     paths::tools().join("qemu")
 }
 
-/// Debian's static busybox, which set-up unpacks beside QEMU.
-pub fn busybox() -> PathBuf {
-    qemu_directory().join("busybox")
-}
-
 pub struct Vm {
     pub kernel: Kernel,
     /// The guest is killed after this long.
@@ -111,7 +106,7 @@ impl Vm {
             .arg(self.kernel.directory().join("boot-modules"))
             .arg(tree.join("lib/modules"))
             .run()?;
-        fs::copy(busybox(), tree.join("busybox"))?;
+        fs::copy(paths::busybox(), tree.join("busybox"))?;
         fs::write(tree.join("job"), self.job(command)?)?;
         fs::write(tree.join("init"), include_str!("init.sh"))?;
         fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
@@ -128,10 +123,12 @@ impl Vm {
     /// The script that the guest runs once it has its root.
     fn job(&self, command: &[impl AsRef<OsStr>]) -> Result<String> {
         let is_passed_on = |name: &str| name.starts_with("FAIRLEAD_") || name.starts_with("RUST_");
-        let mut variables: Vec<_> = env::vars_os()
+        // Emulation is slow, so the lab waits longer, unless the caller says how long.
+        let mut variables = vec!["FAIRLEAD_LAB_PATIENCE=5".to_owned()];
+        let inherited = env::vars_os()
             .filter(|(name, _)| name.to_str().is_some_and(is_passed_on))
-            .map(|(name, value)| format!("{}={}", name.display(), value.display()))
-            .collect();
+            .map(|(name, value)| format!("{}={}", name.display(), value.display()));
+        variables.extend(inherited);
         variables.extend([
             format!("PATH={}", paths::search_path().display()),
             format!("FAIRLEAD_TOOLS={}", paths::tools().display()),
@@ -139,13 +136,14 @@ impl Vm {
             "TMPDIR=/run/vm/tmp".to_owned(),
             "HOME=/root".to_owned(),
         ]);
+        // `stty` waits for the console to drain.
         Ok(format!(
             "/run/vm/busybox mkdir -p /lib/modules\n\
              /run/vm/busybox mount --bind {modules} /lib/modules\n\
              cd {directory} && /usr/bin/env {variables} {command} </dev/null\n\
              echo $? >/run/vm/exchange/status\n\
              /run/vm/busybox stty -onlcr\n\
-             /run/vm/busybox reboot -f\n",
+             /run/vm/busybox poweroff -f\n",
             modules = shell_line([self.kernel.directory().join("lib/modules")]),
             directory = shell_line([env::current_dir()?]),
             variables = shell_line(variables),

@@ -1,0 +1,77 @@
+{{- define "fairlead.selector" -}}
+app.kubernetes.io/name: fairlead
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "fairlead.labels" -}}
+{{ include "fairlead.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* A cluster has room for one Fairlead, so the name is fixed and a second release is refused. */}}
+{{- define "fairlead.metadata" -}}
+name: fairlead
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "fairlead.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "fairlead.image" -}}
+{{- with .Values.image -}}
+{{- $version := ternary (printf "@%s" .digest) (printf ":%s" (.tag | default $.Chart.AppVersion)) (ne .digest "") -}}
+image: {{ print .repository $version | quote }}
+imagePullPolicy: {{ .pullPolicy }}
+{{- end -}}
+{{- end }}
+
+{{/* Takes the capabilities to add. Root, because the node's directories belong to it. */}}
+{{- define "fairlead.security" -}}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  runAsUser: 0
+  readOnlyRootFilesystem: true
+  # Kubernetes refuses `false` beside SYS_ADMIN.
+  allowPrivilegeEscalation: {{ has "SYS_ADMIN" . }}
+  seccompProfile:
+    type: RuntimeDefault
+  capabilities:
+    drop: [ALL]
+    {{- with . }}
+    add: {{ toJson . }}
+    {{- end }}
+{{- end }}
+
+{{/* What the agent and `fairlead cleanup` see of the node. */}}
+{{- define "fairlead.nodeAccess" -}}
+env:
+  - name: NODE_NAME
+    valueFrom:
+      fieldRef: {fieldPath: spec.nodeName}
+  # The container's own /proc/sys is read-only.
+  - name: FAIRLEAD_SYSCTL_DIR
+    value: /host/proc/sys/net
+  {{- with .Values.extraEnv }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+volumeMounts:
+  # At the node's own path, since the CNI configuration names the socket in it.
+  - {name: state, mountPath: /var/run/fairlead}
+  - {name: bpffs, mountPath: /sys/fs/bpf}
+  - {name: sysctls, mountPath: /host/proc/sys/net}
+  {{- if eq .Values.mode "full" }}
+  - {name: cni-conf, mountPath: /etc/cni/net.d}
+  - {name: pod-namespaces, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+  {{- end }}
+{{- end }}
+
+{{/* Takes the root context and `install` or `uninstall`. */}}
+{{- define "fairlead.cniContainer" -}}
+{{ include "fairlead.image" (first .) }}
+command: [fairlead-cni, {{ last . }}, /host/cni/bin]
+{{- /* Some distributions give the directory to another user. */}}
+{{ include "fairlead.security" (list "DAC_OVERRIDE") }}
+volumeMounts:
+  - {name: cni-bin, mountPath: /host/cni/bin}
+{{- end }}

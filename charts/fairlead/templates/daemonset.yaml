@@ -1,0 +1,139 @@
+{{- $full := eq .Values.mode "full" }}
+{{- $exposeMetrics := or .Values.metrics.expose .Values.metrics.podMonitor.enabled }}
+{{- $capabilities := list "BPF" "NET_ADMIN" "PERFMON" }}
+{{- if $full }}
+{{- /* To enter a pod's network namespace. */}}
+{{- $capabilities = append $capabilities "SYS_ADMIN" }}
+{{- end }}
+{{- if not .Values.apiServers }}
+{{- fail "apiServers is required, because nothing serves the `kubernetes` ClusterIP before Fairlead runs. Add --set 'apiServers={https://HOST:6443}'; `kubectl cluster-info` shows the address" }}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "fairlead.metadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "fairlead.selector" . | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # A node has room for one agent.
+      maxSurge: 0
+      maxUnavailable: {{ ternary "100%" .Values.maxUnavailable .Values.cleanup }}
+  template:
+    metadata:
+      labels:
+        {{- include "fairlead.labels" . | nindent 8 }}
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      hostNetwork: true
+      # The cluster's DNS is behind a Service, which needs the agent.
+      dnsPolicy: Default
+      # A Service named `fairlead` would otherwise set FAIRLEAD_* variables.
+      enableServiceLinks: false
+      serviceAccountName: fairlead
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      terminationGracePeriodSeconds: 10
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ toJson .Values.affinity }}
+      tolerations: {{ toJson .Values.tolerations }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      {{- if .Values.cleanup }}
+      initContainers:
+        - name: cleanup
+          {{- include "fairlead.image" . | nindent 10 }}
+          command: [fairlead, cleanup]
+          {{- include "fairlead.security" $capabilities | nindent 10 }}
+          {{- include "fairlead.nodeAccess" . | nindent 10 }}
+        {{- if $full }}
+        - name: uninstall-cni
+          {{- include "fairlead.cniContainer" (list . "uninstall") | nindent 10 }}
+        {{- end }}
+      containers:
+        # A DaemonSet's pod may not end; this one turns Ready once its node is clean.
+        - name: done
+          {{- include "fairlead.image" . | nindent 10 }}
+          command: [fairlead-cni, pause]
+          {{- include "fairlead.security" list | nindent 10 }}
+      {{- else }}
+      {{- if $full }}
+      initContainers:
+        - name: install-cni
+          {{- include "fairlead.cniContainer" (list . "install") | nindent 10 }}
+      {{- end }}
+      containers:
+        - name: agent
+          {{- include "fairlead.image" . | nindent 10 }}
+          command: [fairlead, agent]
+          args:
+            - {{ print "--api-server=" (join "," .Values.apiServers) | quote }}
+            - --mode={{ .Values.mode }}
+            - --routing={{ .Values.routing }}
+            - --xdp={{ .Values.xdp }}
+            {{- with .Values.clusterCIDRs }}
+            - "--cluster-cidr={{ join "," . }}"
+            {{- end }}
+            {{- with .Values.nonMasqueradeCIDRs }}
+            - "--non-masquerade-cidrs={{ join "," . }}"
+            {{- end }}
+            {{- with .Values.nodePortAddresses }}
+            - "--nodeport-addresses={{ join "," . }}"
+            {{- end }}
+            {{- with .Values.maxFlows }}
+            - --max-flows={{ int . }}
+            {{- end }}
+            - --healthz-bind-address=0.0.0.0:{{ .Values.health.port }}
+            - --metrics-bind-address={{ ternary "0.0.0.0" "127.0.0.1" $exposeMetrics }}:{{ .Values.metrics.port }}
+            - --logging-format={{ .Values.logging.format }}
+            - --verbosity={{ .Values.logging.verbosity }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          {{- if $exposeMetrics }}
+          ports:
+            - name: metrics
+              containerPort: {{ .Values.metrics.port }}
+          {{- end }}
+          # Loading the programs comes before the first answer.
+          startupProbe:
+            httpGet: {path: /livez, port: {{ .Values.health.port }}}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /livez, port: {{ .Values.health.port }}}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          # Holds a rolling update back until this node's tables are complete.
+          readinessProbe:
+            httpGet: {path: /readyz, port: {{ .Values.health.port }}}
+            periodSeconds: 3
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.resources }}
+          {{- include "fairlead.security" $capabilities | nindent 10 }}
+          {{- include "fairlead.nodeAccess" . | nindent 10 }}
+      {{- end }}
+      volumes:
+        - name: state
+          hostPath: {path: /var/run/fairlead, type: DirectoryOrCreate}
+        - name: bpffs
+          hostPath: {path: /sys/fs/bpf, type: Directory}
+        - name: sysctls
+          hostPath: {path: /proc/sys/net, type: Directory}
+        {{- if $full }}
+        - name: pod-namespaces
+          hostPath: {path: /var/run/netns, type: DirectoryOrCreate}
+        - name: cni-bin
+          hostPath: {path: {{ quote .Values.cni.binDir }}, type: DirectoryOrCreate}
+        - name: cni-conf
+          hostPath: {path: {{ quote .Values.cni.confDir }}, type: DirectoryOrCreate}
+        {{- end }}
