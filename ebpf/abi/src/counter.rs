@@ -75,11 +75,11 @@ slots! {
         OrphanFragment = 16, "orphan_fragment";
         /// A packet for the tunnel port that no node sent.
         TunnelSource = 17, "tunnel_source";
-        /// An ICMP redirect about a translated flow, whose client knows no such destination.
-        Redirect = 18, "icmp_redirect";
         /// The kernel refused a change to the packet.
-        RewriteFailed = 19, "rewrite_failed";
+        RewriteFailed = 18, "rewrite_failed";
         /// A reply or an ICMP error that belongs to no flow, and needs one.
-        NoFlow = 20, "no_flow";
+        NoFlow = 19, "no_flow";
+        /// A pod sent multicast, broadcast or a frame that is neither IP nor ARP.
+        NotUnicast = 20, "not_unicast";
     }
 }

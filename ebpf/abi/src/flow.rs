@@ -118,7 +118,7 @@ flags! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Hop {
-    /// For `Exit::POD` this never changes: it is the pod's identity.
+    /// Where the twin's side is `Side::POD` this never changes: it is the pod's identity.
     pub device: IfIndex,
     pub destination_mac: Mac,
     pub source_mac: Mac,
@@ -156,7 +156,7 @@ impl<const N: usize> Flow<N> {
         }
     }
 
-    /// Whether this half has been silent too long. The flow is over when both halves have.
+    /// Whether the flow is over. A packet in either direction renews both halves.
     #[inline(always)]
     pub const fn is_idle(&self, protocol: Protocol, timeouts: &Timeouts, now: Tick) -> bool {
         now.since(self.last_seen) > timeouts.of(protocol, self.state)

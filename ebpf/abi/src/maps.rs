@@ -91,10 +91,21 @@ pub mod programs {
     pub const FROM_NETWORK: &str = "from_network";
     /// TC egress of the same.
     pub const TO_NETWORK: &str = "to_network";
+    /// The same two for devices without an Ethernet header, such as IPIP and WireGuard.
+    pub const FROM_IP_DEVICE: &str = "from_ip_device";
+    pub const TO_IP_DEVICE: &str = "to_ip_device";
     /// TC egress of the host device and of `lo`.
     pub const FROM_HOST: &str = "from_host";
     /// XDP on node devices, in front of `FROM_NETWORK`.
     pub const XDP: &str = "xdp_forward";
 
-    pub const TC: &[&str] = &[FROM_POD, TO_POD, FROM_NETWORK, TO_NETWORK, FROM_HOST];
+    pub const TC: &[&str] = &[
+        FROM_POD,
+        TO_POD,
+        FROM_NETWORK,
+        TO_NETWORK,
+        FROM_IP_DEVICE,
+        TO_IP_DEVICE,
+        FROM_HOST,
+    ];
 }

@@ -1,6 +1,7 @@
 //! Integer newtypes that are valid for any bits, as map contents must be.
 
 /// A set of named bits.
+#[macro_export]
 macro_rules! flags {
     ($(#[$doc:meta])* $name:ident($int:ty) { $($(#[$flag_doc:meta])* $flag:ident = $bit:expr,)* }) => {
         $(#[$doc])*

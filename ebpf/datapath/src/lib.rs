@@ -1,1 +1,34 @@
-//! Fairlead's packet logic, for the kernel and for the host.
+//! Fairlead's packet logic, written once for both address families and for every hook.
+//!
+//! It sees the world through [`Packet`] and [`Tables`], so it runs in the kernel and on the host.
+//!
+//! The BPF target shapes the code. State lives in a per-CPU [`Work`], since a whole call chain
+//! has 512 bytes of stack. Functions that are not inlined take at most five arguments and return
+//! one byte. Nothing may panic.
+
+#![no_std]
+
+mod answer;
+mod checksum;
+mod deliver;
+mod dispatch;
+mod flows;
+mod fragment;
+mod guard;
+mod icmp;
+mod open;
+mod packet;
+mod parse;
+mod rewrite;
+mod route;
+mod sctp;
+mod service;
+mod tables;
+mod track;
+mod wire;
+mod work;
+
+pub use dispatch::process;
+pub use packet::{ChecksumChange, Hook, NextHop, Packet, Redirect, RouteQuery, Routed, Sum};
+pub use tables::{Insert, Table, TableId, Tables};
+pub use work::{Outcome, Scratch, Work};

@@ -191,7 +191,9 @@ fn load_program(ebpf: &mut Ebpf, name: &'static str) -> Result<(OwnedFd, u32)> {
 }
 
 fn refusal(program: &'static str, cause: io::Error, log: &str) -> Error {
-    let lines: Vec<_> = log.lines().collect();
+    // Newer kernels follow the reason with statistics for every function.
+    let is_statistic = |line: &&str| line.starts_with("subprog ");
+    let lines: Vec<_> = log.lines().filter(|line| !is_statistic(line)).collect();
     if lines.is_empty() && cause.raw_os_error() == Some(libc::EPERM) {
         return Error::BpfForbidden(format!("loading {program}: {cause}"));
     }

@@ -5,6 +5,7 @@ mod datapath;
 mod error;
 pub mod flows;
 mod maps;
+pub mod objects;
 mod pins;
 pub mod preflight;
 mod program_log;

@@ -1,0 +1,234 @@
+//! Turns a packet that goes no further into a reset or an ICMP error for its sender.
+
+use bytemuck::{Pod, Zeroable};
+use fairlead_abi::{Addr, DropReason, Mac, Port, Protocol, V4};
+
+use crate::checksum::Total;
+use crate::packet::{Redirect, Sum};
+use crate::wire::{self, Be16, Be32, Icmp, Ipv4, Ipv6, Ports, Tcp, icmp4, icmp6};
+use crate::work::Traits;
+use crate::{Hook, Packet, Work, route};
+
+/// Enough of the packet for its sender to find the socket, even behind extension headers.
+const QUOTE_WORDS: usize = 64;
+const HOP_LIMIT: u8 = 64;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Error {
+    header: Icmp,
+    quote: [u32; QUOTE_WORDS],
+}
+
+#[derive(Clone, Copy, Zeroable)]
+#[repr(C)]
+pub struct Answer {
+    error: Error,
+    reset: Tcp,
+    /// The length of whichever of the two is sent.
+    length: u32,
+    macs: [Mac; 2],
+}
+
+#[inline(always)]
+pub fn is_due(reason: DropReason) -> bool {
+    use DropReason::{HopLimit, NoEndpoints, NoRoute, NoSuchPod, NoSuchPort, TooBig};
+    matches!(
+        reason,
+        NoEndpoints | NoSuchPort | NoSuchPod | NoRoute | TooBig | HopLimit
+    )
+}
+
+#[inline(never)]
+pub fn send<const N: usize, P: Packet>(
+    packet: &mut P,
+    work: &mut Work<N>,
+    reason: DropReason,
+) -> bool {
+    let never_answered = Traits::ABORTS | Traits::ICMP_ERROR | Traits::LATER_FRAGMENT;
+    if work.packet.traits.has(never_answered) || (P::HOOK == Hook::ToPod && !packet.is_from_node())
+    {
+        return false;
+    }
+    let refused = matches!(reason, DropReason::NoEndpoints | DropReason::NoSuchPort);
+    let (asked, reply) = (&work.packet.key, &mut work.rival.key);
+    reply.tuple = asked.tuple.reversed();
+    let node = work.settings.node.get();
+    if !refused && !node.is_unspecified() {
+        reply.tuple.source = node;
+    }
+    let built = if refused && asked.protocol == Protocol::TCP {
+        reply.protocol = Protocol::TCP;
+        build_reset::<N, P>(work);
+        write(packet, work)
+    } else {
+        reply.protocol = wire::icmp_protocol::<N>();
+        build_error(packet, work, reason) && write(packet, work)
+    };
+    built && turn_back(packet, work)
+}
+
+#[inline(never)]
+fn build_reset<const N: usize, P: Packet>(work: &mut Work<N>) {
+    let (headers, reset) = (&work.packet, &mut work.answer.reset);
+    let tcp = &headers.tcp;
+    *reset = Tcp {
+        ports: Ports {
+            source: tcp.ports.destination,
+            destination: tcp.ports.source,
+        },
+        words: (Tcp::BYTES as u8 / 4) << 4,
+        ..Tcp::zeroed()
+    };
+    if tcp.flags & Tcp::ACK != 0 {
+        reset.flags = Tcp::RST;
+        reset.sequence = tcp.acknowledged;
+    } else {
+        let payload = (headers.length.wrapping_add(P::LINK_BYTES))
+            .wrapping_sub(headers.transport_offset)
+            .wrapping_sub(tcp.header_bytes());
+        let control = u32::from(tcp.flags & Tcp::SYN != 0) + u32::from(tcp.flags & Tcp::FIN != 0);
+        reset.flags = Tcp::RST | Tcp::ACK;
+        reset.acknowledged = Be32::new(
+            tcp.sequence
+                .get()
+                .wrapping_add(payload)
+                .wrapping_add(control),
+        );
+    }
+    work.answer.length = Tcp::BYTES;
+    let words: &[u32; 5] = bytemuck::cast_ref(&work.answer.reset);
+    work.answer.reset.checksum = pseudo_header(work).add_all(words).checksum();
+}
+
+#[inline(never)]
+fn build_error<const N: usize, P: Packet>(
+    packet: &mut P,
+    work: &mut Work<N>,
+    reason: DropReason,
+) -> bool {
+    let (v4, v6) = match reason {
+        DropReason::TooBig => (
+            (icmp4::UNREACHABLE, icmp4::FRAGMENTATION_NEEDED),
+            (icmp6::TOO_BIG, 0),
+        ),
+        DropReason::HopLimit => ((icmp4::TIME_EXCEEDED, 0), (icmp6::TIME_EXCEEDED, 0)),
+        DropReason::NoEndpoints | DropReason::NoSuchPort => (
+            (icmp4::UNREACHABLE, icmp4::PORT),
+            (icmp6::UNREACHABLE, icmp6::PORT),
+        ),
+        _ => (
+            (icmp4::UNREACHABLE, icmp4::HOST),
+            (icmp6::UNREACHABLE, icmp6::ADDRESS),
+        ),
+    };
+    let (kind, code) = if N == V4 { v4 } else { v6 };
+    let mtu = if reason == DropReason::TooBig {
+        work.own.flow.mtu
+    } else {
+        0
+    };
+    let error = &mut work.answer.error;
+    error.header = Icmp {
+        kind,
+        code,
+        checksum: 0,
+        echo_id: Port::NONE,
+        detail: Be16::new(mtu),
+    };
+    error.quote = [0; QUOTE_WORDS];
+    let quoted = work.packet.length.min(4 * QUOTE_WORDS as u32);
+    if !packet.load_part(P::LINK_BYTES, &mut error.quote, quoted) {
+        return false;
+    }
+    work.answer.length = Icmp::BYTES + quoted;
+    let words: &[u32; 2 + QUOTE_WORDS] = bytemuck::cast_ref(&work.answer.error);
+    let start = if N == V4 {
+        Total::default()
+    } else {
+        pseudo_header(work)
+    };
+    work.answer.error.header.checksum = start.add_all(words).checksum();
+    true
+}
+
+#[inline(always)]
+fn pseudo_header<const N: usize>(work: &Work<N>) -> Total {
+    let reply = &work.rival.key;
+    Total::default()
+        .add_all(&reply.tuple.source.0)
+        .add_all(&reply.tuple.destination.0)
+        .add(u32::from(reply.protocol.0).to_be())
+        .add(work.answer.length.to_be())
+}
+
+/// Replaces the packet with the answer.
+#[inline(never)]
+fn write<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) -> bool {
+    let (reply, length) = (&work.rival.key, work.answer.length);
+    let payload_at = P::LINK_BYTES + wire::ip_bytes::<N>();
+    if !packet.blank(
+        payload_at.wrapping_add(length),
+        work.packet.transport_offset,
+    ) {
+        return false;
+    }
+    let header_written = if N == V4 {
+        let ip = &mut work.quoted.ipv4;
+        *ip = Ipv4 {
+            version_and_words: Ipv4::PLAIN,
+            length: Be16::new(wire::ip_bytes::<N>().wrapping_add(length) as u16),
+            fragment: Be16::new(Ipv4::DONT_FRAGMENT),
+            hop_limit: HOP_LIMIT,
+            protocol: reply.protocol,
+            source: Addr::narrow(&reply.tuple.source.widen()),
+            destination: Addr::narrow(&reply.tuple.destination.widen()),
+            ..Ipv4::zeroed()
+        };
+        ip.checksum = Total::default()
+            .add_all(bytemuck::cast_ref::<_, [u32; 5]>(ip))
+            .checksum();
+        packet.store(P::LINK_BYTES, ip, Sum::Changed)
+    } else {
+        work.quoted.ipv6 = Ipv6 {
+            version_and_class: 6 << 4,
+            class_and_label: [0; 3],
+            payload_length: Be16::new(length as u16),
+            next_header: reply.protocol,
+            hop_limit: HOP_LIMIT,
+            source: reply.tuple.source.widen(),
+            destination: reply.tuple.destination.widen(),
+        };
+        packet.store(P::LINK_BYTES, &work.quoted.ipv6, Sum::Changed)
+    };
+    header_written
+        && if reply.protocol == Protocol::TCP {
+            packet.store(payload_at, &work.answer.reset, Sum::Changed)
+        } else {
+            packet.store_part(payload_at, &work.answer.error, length)
+        }
+}
+
+#[inline(never)]
+fn turn_back<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) -> bool {
+    let macs = &mut work.answer.macs;
+    if !P::HOOK.is_ingress() {
+        let (device, mac) = route::way_into_node(&work.settings, &work.rival.key.tuple.destination);
+        *macs = [mac, mac];
+        let addressed = packet.address(macs);
+        packet.redirect(device, Redirect::Ingress);
+        return addressed;
+    }
+    if P::LINK_BYTES != 0 {
+        if !packet.load(0, macs) {
+            return false;
+        }
+        macs.reverse();
+        if !packet.address(macs) {
+            return false;
+        }
+    }
+    packet.mark_handled();
+    packet.redirect(packet.device(), Redirect::Egress);
+    true
+}

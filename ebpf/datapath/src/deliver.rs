@@ -1,0 +1,173 @@
+//! Translates a packet and sends it on its flow's way.
+
+use fairlead_abi::{DropReason, Exit, Flow, FlowFlags, Protocol, V4};
+
+use crate::checksum::Total;
+use crate::packet::{NextHop, Redirect};
+use crate::wire::{Be16, Ipv4, Udp};
+use crate::work::{Headers, Notes};
+use crate::{Hook, Outcome, Packet, Tables, Work, rewrite, route, sctp};
+
+const REWRITE_FAILED: Outcome = Outcome::Drop(DropReason::RewriteFailed);
+
+/// 1 where we stand in for the kernel's forwarding.
+#[inline(always)]
+fn hops<const N: usize, P: Packet>(flow: &Flow<N>) -> u8 {
+    u8::from(
+        P::HOOK == Hook::Xdp
+            || (P::HOOK.is_ingress() && matches!(flow.exit, Exit::POD | Exit::NETWORK)),
+    )
+}
+
+#[inline(always)]
+fn is_too_big<const N: usize, P: Packet>(packet: &P, headers: &Headers<N>, flow: &Flow<N>) -> bool {
+    // The stack checks for itself, and a pod takes any length that is put straight into it.
+    let limited = flow.exit == Exit::NETWORK || (flow.exit == Exit::POD && !P::HOOK.is_ingress());
+    if headers.length <= flow.mtu.into() || !limited {
+        return false;
+    }
+    let segment = packet.segment_size();
+    let transport = match headers.key.protocol {
+        _ if segment == 0 => return true,
+        Protocol::TCP => headers.tcp.header_bytes(),
+        Protocol::UDP => Udp::BYTES,
+        _ => return false,
+    };
+    let network = headers.transport_offset.wrapping_sub(P::LINK_BYTES);
+    network.wrapping_add(transport).wrapping_add(segment) > flow.mtu.into()
+}
+
+/// Whether [`settled`] can take this packet.
+#[inline(always)]
+pub fn fits<const N: usize, P: Packet>(packet: &P, headers: &Headers<N>, flow: &Flow<N>) -> bool {
+    headers.hop_limit() > 1
+        && !is_too_big(packet, headers, flow)
+        && if P::HOOK == Hook::Xdp {
+            flow.hop.device == packet.device()
+        } else {
+            headers.key.protocol != Protocol::SCTP
+        }
+}
+
+#[inline(always)]
+pub fn settled<const N: usize, P: Packet>(
+    packet: &mut P,
+    headers: &mut Headers<N>,
+    flow: &Flow<N>,
+) -> Outcome {
+    if !rewrite::translate(packet, headers, &flow.translated, hops::<N, P>(flow)) {
+        return REWRITE_FAILED;
+    }
+    by_hop(packet, flow)
+}
+
+#[inline(always)]
+fn by_hop<const N: usize, P: Packet>(packet: &mut P, flow: &Flow<N>) -> Outcome {
+    let how = match flow.exit {
+        _ if P::HOOK == Hook::Xdp => Redirect::Egress,
+        Exit::POD if P::HOOK.is_ingress() => Redirect::Peer,
+        Exit::POD | Exit::NETWORK => Redirect::Egress,
+        Exit::HOST => Redirect::Ingress,
+        _ => return Outcome::Pass,
+    };
+    if !packet.address(&[flow.hop.destination_mac, flow.hop.source_mac]) {
+        return REWRITE_FAILED;
+    }
+    if how == Redirect::Egress {
+        packet.mark_handled();
+    }
+    packet.redirect(flow.hop.device, how);
+    Outcome::Redirected
+}
+
+/// Delivers any packet of `work.own`.
+#[inline(never)]
+pub fn unsettled<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> Outcome {
+    let flow = &work.own.flow;
+    if P::HOOK == Hook::Xdp {
+        let ready = flow.exit == Exit::NETWORK && flow.hop.resolved_at == work.now;
+        if !ready || !fits(packet, &work.packet, flow) {
+            return Outcome::Pass;
+        }
+        return settled(packet, &mut work.packet, flow);
+    }
+
+    let hops = hops::<N, P>(flow);
+    if hops != 0 && work.packet.hop_limit() <= 1 {
+        return Outcome::Drop(DropReason::HopLimit);
+    }
+    let too_big = is_too_big(packet, &work.packet, flow);
+    if too_big && !allow_fragmenting(work) {
+        return Outcome::Drop(DropReason::TooBig);
+    }
+    if work.packet.key.protocol == Protocol::SCTP && !sctp::patch_crc(packet, tables, work) {
+        return REWRITE_FAILED;
+    }
+    if !translate(packet, work, if too_big { 0 } else { hops }) {
+        return REWRITE_FAILED;
+    }
+    if too_big {
+        // Only the stack can cut it up. The mark lets the pieces out without a second look.
+        let (device, mac) =
+            route::way_into_node(&work.settings, &work.own.flow.translated.destination);
+        if !packet.address(&[mac, mac]) {
+            return REWRITE_FAILED;
+        }
+        packet.mark_handled();
+        packet.redirect(device, Redirect::Ingress);
+        return Outcome::Redirected;
+    }
+    send(packet, work)
+}
+
+#[inline(never)]
+fn translate<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>, hops: u8) -> bool {
+    rewrite::translate(packet, &mut work.packet, &work.own.flow.translated, hops)
+}
+
+/// Whether the packet may be fragmented. The node's own datagrams may: it sized them for the
+/// device on which we took them, and would have cut them itself had it known the real one.
+#[inline(always)]
+fn allow_fragmenting<const N: usize>(work: &mut Work<N>) -> bool {
+    let ip = &mut work.packet.ipv4;
+    if N != V4 || ip.fragment.get() & Ipv4::DONT_FRAGMENT == 0 {
+        return N == V4;
+    }
+    let flags = work.own.flow.flags;
+    if ip.protocol != Protocol::UDP
+        || !flags.has(FlowFlags::FROM_NODE)
+        || flags.has(FlowFlags::REPLY)
+    {
+        return false;
+    }
+    let cleared = Be16::new(ip.fragment.get() & !Ipv4::DONT_FRAGMENT);
+    ip.checksum = Total::default()
+        .replace_half(bytemuck::cast(ip.fragment), bytemuck::cast(cleared))
+        .applied_to(ip.checksum);
+    ip.fragment = cleared;
+    true
+}
+
+/// Sends a packet that is already translated.
+#[inline(never)]
+pub fn send<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) -> Outcome {
+    let flow = &work.own.flow;
+    if flow.exit != Exit::NETWORK || !work.notes.has(Notes::ROUTED) {
+        return by_hop(packet, flow);
+    }
+    // The neighbour table replaces the Ethernet header, but there must be one.
+    if P::LINK_BYTES == 0 && !packet.address(&[work.settings.host_mac; 2]) {
+        return REWRITE_FAILED;
+    }
+    work.next_hop = NextHop {
+        family: work.route.family.into(),
+        address: work.route.destination,
+    };
+    packet.mark_handled();
+    packet.redirect_to_neighbour(work.route.device, &mut work.next_hop);
+    Outcome::Redirected
+}

@@ -1,0 +1,197 @@
+//! A packet's run from start to end. A settled flow is one lookup and a rewrite; everything else
+//! goes the long way.
+
+use fairlead_abi::{Counter, DropReason, Exit, IfIndex, Protocol};
+
+use crate::tables::{self, DROPS, GENERATION, SETTINGS};
+use crate::wire::{ETHER_ARP, ETHER_IPV4, ETHER_IPV6};
+use crate::work::{Notes, Place, Step, Traits};
+use crate::{Hook, Outcome, Packet, Scratch, Tables, Work};
+use crate::{answer, deliver, flows, fragment, guard, icmp, open, parse, route, track};
+
+#[inline(always)]
+pub fn process<P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    scratch: &mut Scratch,
+) -> Outcome {
+    if !P::HOOK.is_ingress() && packet.take_handled() {
+        return Outcome::Pass;
+    }
+    match packet.ether_type() {
+        ETHER_IPV4 => run(packet, tables, &mut scratch.v4),
+        ETHER_IPV6 => run(packet, tables, &mut scratch.v6),
+        // The stack would strip a VLAN tag of 0 and take the packet unchecked.
+        other if P::HOOK == Hook::FromPod && other != ETHER_ARP => {
+            tables::add_one(tables, DROPS, DropReason::NotUnicast as u8);
+            Outcome::Drop(DropReason::NotUnicast)
+        }
+        _ => Outcome::Pass,
+    }
+}
+
+#[inline(always)]
+fn run<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> Outcome {
+    if let Err(outcome) = parse::packet(packet, &mut work.packet) {
+        work.notes = Notes::NONE;
+        return match outcome {
+            Outcome::Drop(_) if must_vouch(packet) => conclude(packet, tables, work, outcome),
+            _ => Outcome::Pass,
+        };
+    }
+    let now = tables.now();
+    let Some(&mut generation) = tables.get(GENERATION, &0) else {
+        return Outcome::Drop(DropReason::FlowTableFull);
+    };
+
+    work.own.place = Place::NONE;
+    if work.packet.traits == Traits::NONE
+        && let Some(flow) = tables.get(tables::confirmed(), &work.packet.key)
+    {
+        if P::HOOK == Hook::Xdp && flow.exit != Exit::NETWORK {
+            return Outcome::Pass;
+        }
+        if track::is_settled(packet, flow, now, generation)
+            && deliver::fits(packet, &work.packet, flow)
+        {
+            let exit = flow.exit;
+            let outcome = deliver::settled(packet, &mut work.packet, flow);
+            if !matches!(outcome, Outcome::Drop(_)) {
+                count_forwarded::<P, T>(tables, exit, outcome);
+                return outcome;
+            }
+            work.notes = Notes::NONE;
+            return conclude(packet, tables, work, outcome);
+        }
+        work.own.place = Place::CONFIRMED;
+    }
+
+    work.now = now;
+    work.generation = generation;
+    work.notes = Notes::NONE;
+    let (Ok(outcome) | Err(outcome)) = long_way(packet, tables, work);
+    conclude(packet, tables, work, outcome)
+}
+
+/// Whether what we cannot place must be dropped. Elsewhere it may be someone else's traffic, and
+/// if it is bound for one of our pods it meets `ToPod` later.
+#[inline(always)]
+pub fn must_vouch<P: Packet>(packet: &P) -> bool {
+    match P::HOOK {
+        Hook::FromPod | Hook::ToPod => true,
+        Hook::FromHost => packet.device() != IfIndex::LOOPBACK,
+        Hook::FromNetwork | Hook::ToNetwork | Hook::Xdp => false,
+    }
+}
+
+/// The end of a packet that has no flow and cannot open one.
+#[inline(always)]
+pub fn without_flow<P: Packet>(packet: &P, reason: DropReason) -> Outcome {
+    if must_vouch(packet) {
+        Outcome::Drop(reason)
+    } else {
+        Outcome::Pass
+    }
+}
+
+/// Only the steps are functions of their own, so that their stack frames do not add up.
+#[inline(always)]
+fn long_way<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> Result<Outcome, Outcome> {
+    load_settings(tables, work)?;
+    if P::HOOK != Hook::Xdp {
+        if work
+            .packet
+            .traits
+            .has(Traits::FIRST_FRAGMENT | Traits::LATER_FRAGMENT)
+        {
+            fragment::identify(packet, tables, work)?;
+        }
+        if work.packet.traits.has(Traits::LINK_CONTROL) {
+            guard::link_control(packet, tables, work)?;
+        }
+    }
+    if work.packet.key.protocol == Protocol::UDP {
+        guard::tunnel_port::<N, P, T>(tables, work)?;
+    }
+
+    if P::HOOK != Hook::Xdp && work.packet.traits.has(Traits::ICMP_ERROR) {
+        icmp::translate(packet, tables, work)?;
+        return Ok(deliver::send(packet, work));
+    }
+
+    work.own.key = work.packet.key;
+    let found = flows::find(tables, &mut work.own);
+    if P::HOOK == Hook::Xdp && found && work.own.flow.exit != Exit::NETWORK {
+        return Ok(Outcome::Pass);
+    }
+    let settled = found
+        && !work.packet.traits.has(track::CHANGES_STATE)
+        && track::is_settled(packet, &work.own.flow, work.now, work.generation);
+    if !settled {
+        if found {
+            track::resume(packet, tables, work)?;
+        }
+        if work.own.place == Place::NONE {
+            open::decide(packet, tables, work)?;
+            flows::create(packet, tables, work)?;
+        } else {
+            track::advance(work);
+            let routed = route::refresh(packet, tables, work);
+            flows::save(tables, work);
+            routed?;
+        }
+    }
+    Ok(deliver::unsettled(packet, tables, work))
+}
+
+#[inline(never)]
+fn load_settings<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> Step {
+    work.settings = *tables.get(SETTINGS, &0).ok_or(Outcome::Pass)?;
+    Ok(())
+}
+
+/// Counts, reports and answers.
+#[inline(always)]
+fn conclude<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+    outcome: Outcome,
+) -> Outcome {
+    let Outcome::Drop(reason) = outcome else {
+        count_forwarded::<P, T>(tables, work.own.flow.exit, outcome);
+        if work.notes.has(Notes::OPENED) {
+            tables.report(P::HOOK, work, outcome);
+        }
+        return outcome;
+    };
+    let answered = answer::is_due(reason);
+    if P::HOOK == Hook::Xdp && answered {
+        return Outcome::Pass;
+    }
+    tables::add_one(tables, DROPS, reason as u8);
+    tables.report(P::HOOK, work, outcome);
+    if P::HOOK != Hook::Xdp && answered && answer::send(packet, work, reason) {
+        return Outcome::Redirected;
+    }
+    outcome
+}
+
+#[inline(always)]
+fn count_forwarded<P: Packet, T: Tables>(tables: &mut T, exit: Exit, outcome: Outcome) {
+    match (P::HOOK, outcome) {
+        (Hook::Xdp, Outcome::Redirected) => tables.count(Counter::XdpForwarded),
+        (Hook::FromNetwork, Outcome::Redirected) if exit == Exit::NETWORK => {
+            tables.count(Counter::TcForwarded);
+        }
+        _ => {}
+    }
+}

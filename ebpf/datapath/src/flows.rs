@@ -1,0 +1,282 @@
+//! The flow table: a hash that never evicts for confirmed flows, and an LRU for the rest, so
+//! that a flood can only push out other unconfirmed flows.
+
+use bytemuck::Zeroable;
+use fairlead_abi::{
+    Counter, DropReason, Flow, FlowFlags, FlowState, Hop, Port, Protocol, SNAT_PORTS,
+};
+
+use crate::dispatch::without_flow;
+use crate::tables::{Insert, confirmed, pending};
+use crate::work::{Half, Notes, Place, Step, Traits, ensure};
+use crate::{Outcome, Packet, Tables, Work, track};
+
+/// Tries for a source port that nothing holds. A closed flow's port is best left alone, since
+/// its server may still be in TIME-WAIT.
+const TRIES_FOR_UNUSED: u32 = 16;
+const TRIES: u32 = 128;
+
+/// Copies the entry for `half.key`. `half.place` comes in as the table that last held it, or
+/// `NONE` after a miss in the confirmed one.
+///
+/// An entry moves by insert, then remove. Looking first where it was and then in the other table
+/// therefore always finds it; if it was not known to be anywhere, the third look does.
+#[inline(never)]
+pub fn find<const N: usize, T: Tables>(tables: &mut T, half: &mut Half<N>) -> bool {
+    if half.place == Place::CONFIRMED && look(tables, half, Place::CONFIRMED) {
+        return true;
+    }
+    if look(tables, half, Place::PENDING)
+        || look(tables, half, Place::CONFIRMED)
+        || look(tables, half, Place::PENDING)
+    {
+        return true;
+    }
+    half.place = Place::NONE;
+    false
+}
+
+#[inline(always)]
+fn look<const N: usize, T: Tables>(tables: &mut T, half: &mut Half<N>, place: Place) -> bool {
+    let Some(flow) = entry(tables, half, place) else {
+        return false;
+    };
+    half.flow = *flow;
+    half.place = place;
+    true
+}
+
+#[inline(always)]
+fn entry<'t, const N: usize, T: Tables>(
+    tables: &'t mut T,
+    half: &Half<N>,
+    place: Place,
+) -> Option<&'t mut Flow<N>> {
+    if place == Place::CONFIRMED {
+        tables.get(confirmed(), &half.key)
+    } else {
+        tables.get(pending(), &half.key)
+    }
+}
+
+#[inline(never)]
+pub fn remove<const N: usize, T: Tables>(tables: &mut T, half: &mut Half<N>) {
+    if half.place != Place::NONE {
+        tables.remove(confirmed(), &half.key);
+        tables.remove(pending(), &half.key);
+        half.place = Place::NONE;
+    }
+}
+
+/// Whether `other`, found under `half`'s twin key, points back at `half`.
+#[inline(always)]
+pub fn is_twin<const N: usize>(half: &Half<N>, other: &Half<N>) -> bool {
+    other.flow.twin_key(half.key.protocol) == half.key
+}
+
+/// Builds the other direction's entry from this one's.
+#[inline(never)]
+pub fn mirror<const N: usize>(own: &Half<N>, twin: &mut Half<N>) {
+    let kept = own
+        .flow
+        .flags
+        .with(FlowFlags::FINISHED | FlowFlags::SYNCHRONIZED, false);
+    twin.key = own.flow.twin_key(own.key.protocol);
+    twin.place = Place::NONE;
+    twin.flow = Flow {
+        translated: own.key.tuple.reversed(),
+        hop: Hop {
+            device: own.flow.twin_device,
+            ..Hop::zeroed()
+        },
+        mtu: 0,
+        exit: own.flow.twin_exit,
+        flags: kept.with(FlowFlags::REPLY, !kept.has(FlowFlags::REPLY)),
+        twin_side: own.key.side,
+        twin_exit: own.flow.exit,
+        twin_device: own.flow.hop.device,
+        sequence: 0,
+        ..own.flow
+    };
+}
+
+/// Enters the flow that `work.own` describes: the reverse key first, so that no reply can ever
+/// belong to two flows.
+#[inline(always)]
+pub fn create<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> Step {
+    let key = &work.own.key;
+    let translated = &work.own.flow.translated;
+    let snat = translated.source != key.tuple.source;
+    let has_port = matches!(key.protocol, Protocol::TCP | Protocol::UDP | Protocol::SCTP)
+        || work.packet.traits.has(Traits::ECHO_REQUEST);
+    // A connection under way cannot change its port; it may be kube-proxy's or the node's own.
+    let may_move = has_port && (snat || !track::is_mid_stream(&work.packet));
+    let tries = if may_move { TRIES } else { 1 };
+    if snat && has_port {
+        pick_port(tables, work);
+    }
+    tables.repeat(tries, |tables, attempt| {
+        let takes_closed = attempt >= TRIES_FOR_UNUSED;
+        if attempt > 0 {
+            pick_port(tables, work);
+        }
+        !claim(tables, work, takes_closed)
+    });
+    if !work.notes.has(Notes::CLAIMED) {
+        let untranslated = work.own.flow.translated == work.own.key.tuple;
+        return Err(if untranslated {
+            without_flow(packet, DropReason::NoSourcePort)
+        } else {
+            Outcome::Drop(DropReason::NoSourcePort)
+        });
+    }
+    enter(tables, work)
+}
+
+#[inline(never)]
+fn pick_port<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
+    let (first, last) = (*SNAT_PORTS.start(), *SNAT_PORTS.end());
+    let port = first + (tables.random() % u32::from(last - first + 1)) as u16;
+    // Replies to the tunnel port would be taken for tunnel packets.
+    let port = if port == work.settings.tunnel_port.number() {
+        first
+    } else {
+        port
+    };
+    work.own.flow.translated.source_port = Port::new(port);
+}
+
+#[inline(never)]
+fn claim<const N: usize, T: Tables>(
+    tables: &mut T,
+    work: &mut Work<N>,
+    takes_closed: bool,
+) -> bool {
+    mirror(&work.own, &mut work.twin);
+    // A flow to itself on one port could not tell its two directions apart.
+    if work.twin.key.tuple == work.own.flow.translated {
+        return false;
+    }
+    work.rival.key = work.twin.key;
+    let mut held = look(tables, &mut work.rival, Place::CONFIRMED);
+    if !held {
+        if tables.insert(pending(), &work.twin.key, &work.twin.flow, Insert::IfAbsent) {
+            work.note(Notes::CLAIMED);
+            return true;
+        }
+        held = look(tables, &mut work.rival, Place::PENDING);
+    }
+    let rival = &work.rival.flow;
+    if held
+        && !is_twin(&work.own, &work.rival)
+        && !rival.is_idle(work.own.key.protocol, &work.settings.timeouts, work.now)
+        && !(takes_closed && rival.state == FlowState::CLOSED)
+    {
+        return false;
+    }
+    // The rival's other half finds out on its next packet that its twin is gone.
+    tables.remove(confirmed(), &work.twin.key);
+    let claimed = tables.insert(
+        pending(),
+        &work.twin.key,
+        &work.twin.flow,
+        Insert::OrReplace,
+    );
+    work.notes = work.notes.with(Notes::CLAIMED, claimed);
+    claimed
+}
+
+#[inline(never)]
+fn enter<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> Step {
+    if tables.insert(pending(), &work.own.key, &work.own.flow, Insert::IfAbsent) {
+        work.note(Notes::OPENED);
+        tables.count(Counter::FlowsCreated);
+        return Ok(());
+    }
+    // Another CPU got there first: follow its choice. It has already resolved the way out.
+    let found = find(tables, &mut work.own);
+    if !found || work.own.flow.twin_key(work.own.key.protocol) != work.twin.key {
+        tables.remove(pending(), &work.twin.key);
+        work.notes = work.notes.with(Notes::ROUTED, false);
+    }
+    ensure(found, DropReason::FlowTableFull)
+}
+
+/// Writes both halves back, into the table that their state calls for.
+#[inline(never)]
+pub fn save<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
+    let (own, twin) = (&mut work.own, &mut work.twin);
+    let wanted = match own.flow.state {
+        FlowState::CONFIRMED | FlowState::HALF_CLOSED => Place::CONFIRMED,
+        _ => Place::PENDING,
+    };
+    let state_changed = twin.flow.state != own.flow.state;
+    twin.flow.state = own.flow.state;
+    twin.flow.last_seen = work.now;
+    own.flow.last_seen = work.now;
+
+    if twin.place == Place::NONE {
+        tables.count(Counter::HalvesRebuilt);
+        if tables.insert(pending(), &twin.key, &twin.flow, Insert::IfAbsent) {
+            twin.place = Place::PENDING;
+        }
+    }
+    // The twin may be in use on another CPU: touch only what this direction has learned.
+    if twin.place != Place::NONE
+        && (twin.place == wanted || !relocate(tables, twin))
+        && let Some(flow) = entry(tables, twin, twin.place)
+    {
+        flow.last_seen = work.now;
+        if state_changed {
+            flow.state = own.flow.state;
+        }
+    }
+    if own.place != wanted {
+        let moved = relocate(tables, own);
+        if wanted == Place::CONFIRMED {
+            tables.count(if moved {
+                Counter::FlowsConfirmed
+            } else {
+                Counter::ConfirmFailed
+            });
+        }
+        if moved {
+            return;
+        }
+    }
+    if let Some(flow) = entry(tables, own, own.place)
+        && flow.translated == own.flow.translated
+    {
+        flow.hop = own.flow.hop;
+        flow.mtu = own.flow.mtu;
+        flow.flags = own.flow.flags;
+        flow.sequence = own.flow.sequence;
+        flow.generation = own.flow.generation;
+        flow.last_seen = work.now;
+        if state_changed {
+            flow.state = own.flow.state;
+        }
+    }
+}
+
+/// Moves a half to the other table.
+#[inline(never)]
+fn relocate<const N: usize, T: Tables>(tables: &mut T, half: &Half<N>) -> bool {
+    if half.place == Place::PENDING {
+        let moved = tables.insert(confirmed(), &half.key, &half.flow, Insert::OrReplace);
+        if moved {
+            tables.remove(pending(), &half.key);
+        }
+        moved
+    } else {
+        let moved = tables.insert(pending(), &half.key, &half.flow, Insert::OrReplace);
+        if moved {
+            tables.remove(confirmed(), &half.key);
+        }
+        moved
+    }
+}

@@ -1,0 +1,133 @@
+//! What pods and strangers may not send, whatever policy says.
+
+use fairlead_abi::{DropReason, Exit, IfIndex, LocalFlags, Port, Protocol, RangeFlags, V6};
+
+use crate::tables::LOCALS;
+use crate::wire::{self, icmp6};
+use crate::work::{Step, ensure};
+use crate::{Hook, Outcome, Packet, Tables, Work, route};
+
+/// Checks the addresses of a packet that has no flow.
+#[inline(never)]
+pub fn addresses<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> Step {
+    let tuple = &work.packet.key.tuple;
+    if N == V6
+        && (wire::is_v4_mapped(&tuple.source.widen())
+            || wire::is_v4_mapped(&tuple.destination.widen()))
+    {
+        return Err(crate::dispatch::without_flow(packet, DropReason::Malformed));
+    }
+    if !wire::is_unicast(&tuple.source) || !wire::is_unicast(&tuple.destination) {
+        return Err(match P::HOOK {
+            Hook::ToPod if packet.is_from_node() => Outcome::Pass,
+            Hook::FromPod | Hook::ToPod => Outcome::Drop(DropReason::NotUnicast),
+            _ => Outcome::Pass,
+        });
+    }
+    if P::HOOK.is_ingress() {
+        let expected = if P::HOOK == Hook::FromPod {
+            packet.device()
+        } else {
+            IfIndex::NONE
+        };
+        ensure(
+            route::pod_at(tables, &tuple.source) == expected,
+            DropReason::ForgedSource,
+        )?;
+        // The stack refuses these as martians, and a frontend must not get round that.
+        if wire::is_loopback(&tuple.source) || wire::is_loopback(&tuple.destination) {
+            return Err(crate::dispatch::without_flow(
+                packet,
+                DropReason::ForgedSource,
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Lets neighbour discovery through between a pod and its node. Sent any further, it is traffic
+/// like any other.
+#[inline(never)]
+pub fn link_control<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> Step {
+    let stays_on_link = match P::HOOK {
+        Hook::FromPod => {
+            let kind = work.packet.icmp.kind;
+            let steers_node =
+                N != V6 || matches!(kind, icmp6::ROUTER_ADVERTISEMENT | icmp6::REDIRECT);
+            ensure(!steers_node, DropReason::NotUnicast)?;
+            let destination = &work.packet.key.tuple.destination;
+            !wire::is_unicast(destination)
+                || tables
+                    .get(LOCALS, &destination.widen())
+                    .is_some_and(|local| !local.flags.has(LocalFlags::POD))
+        }
+        Hook::ToPod => packet.is_from_node(),
+        _ => true,
+    };
+    if stays_on_link {
+        Err(Outcome::Pass)
+    } else {
+        Ok(())
+    }
+}
+
+/// Passes the tunnel's own packets without a flow, and only from nodes.
+#[inline(never)]
+pub fn tunnel_port<const N: usize, P: Packet, T: Tables>(
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> Step {
+    let tuple = &work.packet.key.tuple;
+    if !is_tunnel_port(work, tuple.destination_port) {
+        return Ok(());
+    }
+    match P::HOOK {
+        Hook::Xdp => Err(Outcome::Pass),
+        Hook::FromNetwork if route::pod_at(tables, &tuple.destination) == IfIndex::NONE => {
+            let source = route::range_of(tables, &mut work.keys.range, &tuple.source);
+            ensure(source.has(RangeFlags::NODE), DropReason::TunnelSource)?;
+            Err(Outcome::Pass)
+        }
+        Hook::ToNetwork
+            if route::range_of(tables, &mut work.keys.range, &tuple.destination)
+                .has(RangeFlags::NODE) =>
+        {
+            Err(Outcome::Pass)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Masquerade or a Service would lend the node's address to a packet for a tunnel port.
+#[inline(never)]
+pub fn not_into_tunnel<const N: usize, P: Packet, T: Tables>(
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> Step {
+    let flow = &work.own.flow;
+    if !P::HOOK.is_ingress()
+        || work.own.key.protocol != Protocol::UDP
+        || !is_tunnel_port(work, flow.translated.destination_port)
+        || flow.exit == Exit::POD
+    {
+        return Ok(());
+    }
+    let range = route::range_of(tables, &mut work.keys.range, &flow.translated.destination);
+    ensure(
+        flow.exit == Exit::NETWORK && !range.has(RangeFlags::NODE),
+        DropReason::TunnelSource,
+    )
+}
+
+#[inline(always)]
+fn is_tunnel_port<const N: usize>(work: &Work<N>, port: Port) -> bool {
+    port == work.settings.tunnel_port && port != Port::NONE
+}

@@ -1,0 +1,140 @@
+//! What the logic needs from the packet in hand and from the hook that it is on.
+
+use bytemuck::{Pod, Zeroable};
+use fairlead_abi::{Addr, IfIndex, Mac, Port, Protocol, Side, V6};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    FromPod,
+    ToPod,
+    FromNetwork,
+    ToNetwork,
+    /// Egress of the host device and of `lo`.
+    FromHost,
+    /// In front of `FromNetwork`, to which it leaves anything hard, unmodified.
+    Xdp,
+}
+
+impl Hook {
+    #[inline(always)]
+    pub const fn side(self) -> Side {
+        match self {
+            Self::FromPod => Side::POD,
+            Self::FromNetwork | Self::Xdp => Side::NETWORK,
+            Self::ToPod | Self::ToNetwork | Self::FromHost => Side::STACK,
+        }
+    }
+
+    #[inline(always)]
+    pub const fn is_ingress(self) -> bool {
+        !matches!(self.side(), Side::STACK)
+    }
+}
+
+/// Whether a write changes the sum of the packet's bytes, which a device may have recorded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sum {
+    /// A checksum in the packet makes up for it.
+    Kept,
+    Changed,
+}
+
+/// One's complement differences to fold into a transport checksum.
+#[derive(Clone, Copy)]
+pub struct ChecksumChange {
+    pub pseudo_header: u16,
+    pub header: u16,
+    /// UDP's rule: zero means no checksum.
+    pub optional: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Redirect {
+    /// Out of the device.
+    Egress,
+    /// Into the device, as if it had received the packet.
+    Ingress,
+    /// Into the other end of a veth. Only from an ingress hook.
+    Peer,
+}
+
+/// A route lookup and its answer, laid out as the kernel's `struct bpf_fib_lookup`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct RouteQuery {
+    pub family: u8,
+    pub protocol: Protocol,
+    pub source_port: Port,
+    pub destination_port: Port,
+    /// In: a length to check. Out: the route's MTU.
+    pub mtu: u16,
+    /// In: where the packet came from. Out: where it goes.
+    pub device: IfIndex,
+    pub class: u32,
+    /// IPv4 takes the first word.
+    pub source: Addr<V6>,
+    /// Out: the next hop.
+    pub destination: Addr<V6>,
+    pub vlan: u32,
+    pub source_mac: Mac,
+    pub destination_mac: Mac,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Routed {
+    Resolved,
+    /// The device and next hop are known, but not its MAC or the MTU.
+    NoNeighbour,
+    NoRoute,
+}
+
+/// Laid out as the kernel's `struct bpf_redir_neigh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct NextHop {
+    pub family: u32,
+    pub address: Addr<V6>,
+}
+
+/// Offsets count from the start of the frame. A method that returns `bool` says if it worked.
+pub trait Packet {
+    const HOOK: Hook;
+    /// The length of the link header: Ethernet's, or 0.
+    const LINK_BYTES: u32;
+
+    /// The EtherType in host order, or 0 for a frame with a VLAN tag.
+    fn ether_type(&self) -> u16;
+    fn length(&self) -> u32;
+    /// The payload of each segment if this is many packets in one, else 0.
+    fn segment_size(&self) -> u32;
+    fn device(&self) -> IfIndex;
+    /// Whether the node itself sent this, rather than forwarding it.
+    fn is_from_node(&self) -> bool;
+
+    fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool;
+    fn store<T: Pod>(&mut self, offset: u32, value: &T, sum: Sum) -> bool;
+    /// Like `load`, for the first `length` bytes of `into`.
+    fn load_part<T: Pod>(&self, offset: u32, into: &mut T, length: u32) -> bool;
+    fn store_part<T: Pod>(&mut self, offset: u32, value: &T, length: u32) -> bool;
+    fn patch_checksum(&mut self, offset: u32, change: ChecksumChange) -> bool;
+    /// Writes the destination and source MAC, adding an Ethernet header if there is none. That
+    /// moves every offset, so it comes last.
+    fn address(&mut self, macs: &[Mac; 2]) -> bool;
+    /// Cuts or pads the frame.
+    fn resize(&mut self, length: u32) -> bool;
+    /// Makes this a frame of `length` bytes with undefined contents after the link header and no
+    /// checksum or segmentation left to do. `transport` is the present transport header's offset.
+    fn blank(&mut self, length: u32, transport: u32) -> bool;
+
+    /// Tells our egress hook on the next device that the packet is already dealt with.
+    fn mark_handled(&mut self);
+    /// Reads and clears that mark.
+    fn take_handled(&mut self) -> bool;
+
+    fn route(&mut self, query: &mut RouteQuery) -> Routed;
+    fn redirect(&mut self, device: IfIndex, how: Redirect);
+    /// Redirects through the kernel's neighbour table, which fills in the MACs.
+    fn redirect_to_neighbour(&mut self, device: IfIndex, next_hop: &mut NextHop);
+    /// Queues a copy to arrive on this device again.
+    fn requeue_copy(&mut self) -> bool;
+}

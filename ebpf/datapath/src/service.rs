@@ -1,0 +1,227 @@
+//! From a frontend to a backend.
+
+use fairlead_abi::{
+    Action, Addr, Affinity, AffinityKey, Backend, BackendKey, Choice, ChoiceFlags, Client,
+    DeviceFlags, DropReason, FlowFlags, FrontendFlags, FrontendKey, LocalFlags, Member,
+    MemberFlags, MemberKey, Port, Protocol, RangeFlags, Scope, SourceRangeKey,
+};
+
+use crate::tables::{
+    AFFINITY, BACKENDS, DEVICES, FRONTENDS, Insert, LOCALS, MEMBERS, SOURCE_RANGES,
+};
+use crate::work::{Notes, Step, ensure};
+use crate::{Hook, Outcome, Packet, Tables, Work, route};
+
+/// Whether this hook takes connections to frontends. What the node forwards met them on its
+/// way in, unless it came by a device that we are not on and was routed to the host device.
+#[inline(always)]
+pub fn serves<P: Packet>(packet: &P) -> bool {
+    match P::HOOK {
+        Hook::ToPod => false,
+        Hook::ToNetwork => packet.is_from_node(),
+        Hook::FromPod | Hook::FromNetwork | Hook::FromHost | Hook::Xdp => true,
+    }
+}
+
+/// Copies the frontend for the packet's destination into `work.frontend`.
+#[inline(never)]
+pub fn find<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
+    let key = &work.own.key;
+    work.keys.frontend = FrontendKey {
+        address: key.tuple.destination.widen(),
+        port: key.tuple.destination_port,
+        protocol: key.protocol,
+        scope: Scope::ADDRESS,
+    };
+    if look(tables, work) {
+        return true;
+    }
+    let Some(local) = tables
+        .get(LOCALS, &work.keys.frontend.address)
+        .map(|local| local.flags)
+    else {
+        work.keys.frontend.port = Port::NONE;
+        work.keys.frontend.protocol = Protocol::ANY;
+        return look(tables, work);
+    };
+    if local.has(LocalFlags::POD) {
+        return false;
+    }
+    work.keys.frontend.address = Addr::<N>::UNSPECIFIED.widen();
+    work.keys.frontend.scope = Scope::NODE_PORT;
+    if local.has(LocalFlags::NODE_PORTS) && look(tables, work) {
+        return true;
+    }
+    work.keys.frontend.scope = Scope::HOST_PORT;
+    look(tables, work)
+}
+
+#[inline(never)]
+fn look<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
+    tables
+        .get(FRONTENDS, &work.keys.frontend)
+        .map(|frontend| work.frontend = *frontend)
+        .is_some()
+}
+
+/// Applies `work.frontend` to a new connection: sets its backend, or ends it.
+#[inline(never)]
+pub fn balance<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> Step {
+    if work.frontend.flags.has(FrontendFlags::SOURCE_RANGES) {
+        work.keys.source_range = SourceRangeKey {
+            prefix_bits: 64 + 128,
+            service_port: work.frontend.service_port.0.to_ne_bytes(),
+            address: work.own.key.tuple.source.widen(),
+        };
+        ensure(
+            tables.get(SOURCE_RANGES, &work.keys.source_range).is_some(),
+            DropReason::SourceRange,
+        )?;
+    }
+    let client = client(packet, tables, work);
+    work.choice = work.frontend.choice(client);
+    match work.choice.action {
+        Action::FORWARD => {}
+        Action::REJECT if work.keys.frontend.port == Port::NONE => {
+            return Err(Outcome::Drop(DropReason::NoSuchPort));
+        }
+        Action::REJECT => return Err(Outcome::Drop(DropReason::NoEndpoints)),
+        _ => return Err(Outcome::Drop(DropReason::NoLocalEndpoints)),
+    }
+
+    let sticky = work.frontend.affinity_seconds != 0;
+    if !(sticky && recall(tables, work)) {
+        let Choice { set, count, .. } = work.choice;
+        let slot = ((u64::from(tables.random()) * u64::from(count)) >> 32) as u32;
+        let backend = tables.get(BACKENDS, &BackendKey { set, slot });
+        work.backend = *backend.ok_or(Outcome::Drop(DropReason::MissingBackend))?;
+    }
+    if sticky {
+        remember(tables, work);
+    }
+
+    let flow = &mut work.own.flow;
+    flow.translated.destination = Addr::narrow(&work.backend.address);
+    flow.translated.destination_port = work.backend.port;
+    flow.flags = flow.flags | FlowFlags::SERVICE;
+    // A pod would answer itself directly, past the translation.
+    let hairpin = flow.translated.destination == flow.translated.source;
+    if hairpin || work.choice.flags.has(ChoiceFlags::SNAT) {
+        work.note(Notes::SNAT);
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn client<const N: usize, P: Packet, T: Tables>(
+    packet: &P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> Client {
+    if P::HOOK == Hook::FromPod {
+        return Client::Pod;
+    }
+    if work.own.flow.flags.has(FlowFlags::FROM_NODE) {
+        return Client::Node;
+    }
+    let by_device = tables
+        .get(DEVICES, &packet.device())
+        .is_some_and(|device| device.flags.has(DeviceFlags::PODS));
+    let source = &work.own.key.tuple.source;
+    if by_device || route::range_of(tables, &mut work.keys.range, source).has(RangeFlags::PODS) {
+        Client::Pod
+    } else {
+        Client::Outside
+    }
+}
+
+/// Takes the client's earlier backend, if that is recent and still in this connection's list.
+#[inline(never)]
+fn recall<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
+    work.keys.affinity = AffinityKey {
+        service_port: work.frontend.service_port,
+        client: work.own.key.tuple.source.widen(),
+    };
+    let Some(affinity) = tables.get(AFFINITY, &work.keys.affinity) else {
+        return false;
+    };
+    let Affinity {
+        backend,
+        tenure,
+        last_connection,
+    } = *affinity;
+    work.backend = backend;
+    let list = if work.choice.flags.has(ChoiceFlags::LOCAL_LIST) {
+        MemberFlags::LOCAL_LIST
+    } else {
+        MemberFlags::CLUSTER_LIST
+    };
+    work.now.since(last_connection) <= work.frontend.affinity_seconds
+        && member(tables, work)
+            .is_some_and(|member| member.flags.has(list) && member.tenure == tenure)
+}
+
+#[inline(never)]
+fn remember<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
+    let Some(tenure) = member(tables, work).map(|member| member.tenure) else {
+        return;
+    };
+    work.affinity = Affinity {
+        backend: work.backend,
+        tenure,
+        last_connection: work.now,
+    };
+    tables.insert(
+        AFFINITY,
+        &work.keys.affinity,
+        &work.affinity,
+        Insert::OrReplace,
+    );
+}
+
+#[inline(always)]
+fn member<'t, const N: usize, T: Tables>(
+    tables: &'t mut T,
+    work: &mut Work<N>,
+) -> Option<&'t mut Member> {
+    work.keys.member = MemberKey {
+        service_port: work.frontend.service_port,
+        backend: work.backend,
+        reserved: 0,
+    };
+    tables.get(MEMBERS, &work.keys.member)
+}
+
+/// Whether a UDP flow must be decided again: its backend no longer serves, its frontend is gone,
+/// or it began before its frontend was there.
+#[inline(never)]
+pub fn is_stale<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> bool {
+    let found = serves(packet) && find(tables, work);
+    if !found || !work.own.flow.flags.has(FlowFlags::SERVICE) {
+        return found != work.own.flow.flags.has(FlowFlags::SERVICE);
+    }
+    let translated = &work.own.flow.translated;
+    work.backend = Backend {
+        address: translated.destination.widen(),
+        port: translated.destination_port,
+        reserved: 0,
+    };
+    if work.frontend.flags.has(FrontendFlags::HOST_PORT) {
+        let only = BackendKey {
+            set: work.frontend.outside.set,
+            slot: 0,
+        };
+        return tables
+            .get(BACKENDS, &only)
+            .is_none_or(|backend| *backend != work.backend);
+    }
+    member(tables, work).is_none()
+}

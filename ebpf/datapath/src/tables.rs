@@ -1,0 +1,122 @@
+//! What the logic needs from the maps, the clock and the random source.
+
+use core::marker::PhantomData;
+
+use bytemuck::Pod;
+use fairlead_abi::{
+    Address, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Flow, FlowKey, Fragment,
+    FragmentKey, Frontend, FrontendKey, Generation, IfIndex, Local, Member, MemberKey,
+    ParkedFragment, ParkedKey, RangeFlags, RangeKey, Settings, SourceRangeKey, Tick, V4,
+};
+
+use crate::{Hook, Outcome, Work};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum TableId {
+    Settings,
+    Generation,
+    Locals,
+    Devices,
+    Ranges,
+    Frontends,
+    Backends,
+    Members,
+    SourceRanges,
+    Affinity,
+    FlowsV4,
+    FlowsV6,
+    PendingV4,
+    PendingV6,
+    Fragments,
+    Parked,
+    Counters,
+    Drops,
+}
+
+/// A map, with the types of its keys and values.
+#[derive(Clone, Copy)]
+pub struct Table<K, V>(TableId, PhantomData<(K, V)>);
+
+impl<K, V> Table<K, V> {
+    const fn new(id: TableId) -> Self {
+        Self(id, PhantomData)
+    }
+
+    #[inline(always)]
+    pub const fn id(&self) -> TableId {
+        self.0
+    }
+}
+
+pub const SETTINGS: Table<u32, Settings> = Table::new(TableId::Settings);
+pub const GENERATION: Table<u32, Generation> = Table::new(TableId::Generation);
+pub const LOCALS: Table<Address, Local> = Table::new(TableId::Locals);
+pub const DEVICES: Table<IfIndex, Device> = Table::new(TableId::Devices);
+pub const RANGES: Table<RangeKey, RangeFlags> = Table::new(TableId::Ranges);
+pub const FRONTENDS: Table<FrontendKey, Frontend> = Table::new(TableId::Frontends);
+pub const BACKENDS: Table<BackendKey, Backend> = Table::new(TableId::Backends);
+pub const MEMBERS: Table<MemberKey, Member> = Table::new(TableId::Members);
+pub const SOURCE_RANGES: Table<SourceRangeKey, u32> = Table::new(TableId::SourceRanges);
+pub const AFFINITY: Table<AffinityKey, Affinity> = Table::new(TableId::Affinity);
+pub const FRAGMENTS: Table<FragmentKey, Fragment> = Table::new(TableId::Fragments);
+pub const PARKED: Table<ParkedKey, ParkedFragment> = Table::new(TableId::Parked);
+pub const COUNTERS: Table<u32, u64> = Table::new(TableId::Counters);
+pub const DROPS: Table<u32, u64> = Table::new(TableId::Drops);
+
+#[inline(always)]
+pub const fn confirmed<const N: usize>() -> Table<FlowKey<N>, Flow<N>> {
+    Table::new(if N == V4 {
+        TableId::FlowsV4
+    } else {
+        TableId::FlowsV6
+    })
+}
+
+#[inline(always)]
+pub const fn pending<const N: usize>() -> Table<FlowKey<N>, Flow<N>> {
+    Table::new(if N == V4 {
+        TableId::PendingV4
+    } else {
+        TableId::PendingV6
+    })
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Insert {
+    OrReplace,
+    IfAbsent,
+}
+
+pub trait Tables {
+    /// Other CPUs may change or reuse the entry meanwhile: hold it briefly, and copy what is
+    /// needed for longer.
+    fn get<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) -> Option<&mut V>;
+    fn insert<K: Pod, V: Pod>(
+        &mut self,
+        table: Table<K, V>,
+        key: &K,
+        value: &V,
+        how: Insert,
+    ) -> bool;
+    fn remove<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K);
+
+    fn now(&mut self) -> Tick;
+    fn random(&mut self) -> u32;
+    /// Calls `step` with `0..times` until it returns false. The verifier checks `step` once, not
+    /// once a turn, so whatever it changes must be in [`Work`].
+    fn repeat(&mut self, times: u32, step: impl FnMut(&mut Self, u32) -> bool);
+    /// Tells whoever listens of a new flow or a drop.
+    fn report<const N: usize>(&mut self, hook: Hook, work: &Work<N>, outcome: Outcome);
+
+    #[inline(always)]
+    fn count(&mut self, counter: Counter) {
+        add_one(self, COUNTERS, counter as u8);
+    }
+}
+
+#[inline(always)]
+pub fn add_one<T: Tables + ?Sized>(tables: &mut T, table: Table<u32, u64>, slot: u8) {
+    if let Some(count) = tables.get(table, &u32::from(slot)) {
+        *count = count.wrapping_add(1);
+    }
+}

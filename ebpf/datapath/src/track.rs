@@ -1,0 +1,204 @@
+//! The life of a flow: whether a packet still belongs to it, and what state follows.
+
+use fairlead_abi::{
+    Counter, DropReason, Flow, FlowFlags, FlowState, Generation, IfIndex, Protocol, Side, Tick, V4,
+};
+
+use crate::wire::Tcp;
+use crate::work::{Headers, Step, Traits, ensure};
+use crate::{Hook, Packet, Tables, Work, flows, route, service};
+
+pub const CHANGES_STATE: Traits =
+    Traits(Traits::OPENS.0 | Traits::ACCEPTS.0 | Traits::FINISHES.0 | Traits::ABORTS.0);
+
+/// How far past the server's SYN the handshake's last ACK may point. With Fast Open it can
+/// cover data too; a blind guess is right once in 4,096.
+const HANDSHAKE_WINDOW: u32 = 1 << 20;
+
+/// Whether an ordinary packet can use the entry as it stands. Once a second it cannot, and that
+/// packet renews the flow and looks up its way out again.
+#[inline(always)]
+pub fn is_settled<const N: usize, P: Packet>(
+    packet: &P,
+    flow: &Flow<N>,
+    now: Tick,
+    generation: Generation,
+) -> bool {
+    let nothing_to_learn = match flow.state {
+        FlowState::CONFIRMED => true,
+        FlowState::OPENING => !flow.flags.has(FlowFlags::REPLY),
+        FlowState::ANSWERED => flow.flags.has(FlowFlags::REPLY),
+        // Two FINs that cross on different CPUs are only seen together by a later packet.
+        FlowState::HALF_CLOSED => !flow.flags.has(FlowFlags::FINISHED),
+        _ => false,
+    };
+    nothing_to_learn
+        && flow.hop.resolved_at == now
+        && flow.generation == generation
+        && is_owner(packet, flow)
+}
+
+/// A pod can use only its own flows, which stands in for a source check on every packet.
+#[inline(always)]
+pub fn is_owner<const N: usize, P: Packet>(packet: &P, flow: &Flow<N>) -> bool {
+    P::HOOK != Hook::FromPod || flow.twin_device == packet.device()
+}
+
+#[inline(always)]
+pub fn has_handshake(protocol: Protocol) -> bool {
+    matches!(protocol, Protocol::TCP | Protocol::SCTP)
+}
+
+#[inline(always)]
+pub fn is_mid_stream<const N: usize>(headers: &Headers<N>) -> bool {
+    has_handshake(headers.key.protocol) && !headers.traits.has(Traits::OPENS)
+}
+
+/// What tells one attempt to connect from the next. An INIT on a flow that is not closed
+/// counts as a retransmission.
+#[inline(always)]
+pub fn initial_sequence<const N: usize>(headers: &Headers<N>) -> u32 {
+    if headers.key.protocol == Protocol::TCP {
+        headers.tcp.sequence.get()
+    } else {
+        0
+    }
+}
+
+/// Loads the twin of `work.own`. If the flow is over, removes it and clears `work.own.place`.
+#[inline(never)]
+pub fn resume<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> Step {
+    let owned = is_owner(packet, &work.own.flow);
+    if !owned {
+        // Either a forgery, which must leave the flow alone, or a new pod at an old address.
+        let sender = route::pod_at(tables, &work.packet.key.tuple.source);
+        ensure(sender == packet.device(), DropReason::ForgedSource)?;
+    }
+
+    work.twin.key = work.own.flow.twin_key(work.own.key.protocol);
+    work.twin.place = work.own.place;
+    if !flows::find(tables, &mut work.twin) {
+        flows::mirror(&work.own, &mut work.twin);
+    } else if !flows::is_twin(&work.own, &work.twin) {
+        flows::remove(tables, &mut work.own);
+        return Ok(());
+    }
+
+    let over = !owned
+        || work
+            .own
+            .flow
+            .is_idle(work.own.key.protocol, &work.settings.timeouts, work.now)
+        || is_new_connection(work)
+        || (work.own.flow.generation != work.generation && !still_holds(packet, tables, work));
+    if over {
+        flows::remove(tables, &mut work.own);
+        flows::remove(tables, &mut work.twin);
+    }
+    work.own.flow.generation = work.generation;
+    Ok(())
+}
+
+#[inline(always)]
+fn is_new_connection<const N: usize>(work: &Work<N>) -> bool {
+    let flow = &work.own.flow;
+    if !work.packet.traits.has(Traits::OPENS) {
+        return false;
+    }
+    if flow.flags.has(FlowFlags::REPLY) {
+        // Both ends dialling at once is one connection.
+        return !matches!(flow.state, FlowState::OPENING | FlowState::ANSWERED);
+    }
+    let retransmitted = flow.flags.has(FlowFlags::SYNCHRONIZED)
+        && flow.sequence == initial_sequence(&work.packet)
+        && flow.state != FlowState::CLOSED;
+    !retransmitted
+}
+
+/// Checks a flow that was decided under an earlier generation.
+#[inline(never)]
+fn still_holds<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> bool {
+    let own = &work.own;
+    if own.flow.twin_side == Side::POD {
+        let receiver = route::pod_at(tables, &own.flow.translated.destination);
+        if receiver != own.flow.hop.device || receiver == IfIndex::NONE {
+            return false;
+        }
+    }
+    let asks_by_udp = own.key.protocol == Protocol::UDP && !own.flow.flags.has(FlowFlags::REPLY);
+    if asks_by_udp && service::is_stale(packet, tables, work) {
+        tables.count(if N == V4 {
+            Counter::StaleFlowsV4
+        } else {
+            Counter::StaleFlowsV6
+        });
+        return false;
+    }
+    true
+}
+
+/// Moves `work.own` to the state that this packet implies.
+#[inline(never)]
+pub fn advance<const N: usize>(work: &mut Work<N>) {
+    let (headers, own, twin) = (&work.packet, &mut work.own.flow, &work.twin.flow);
+    if headers.traits.has(Traits::LATER_FRAGMENT) {
+        return;
+    }
+    if headers.traits.has(Traits::FINISHES) {
+        own.flags = own.flags | FlowFlags::FINISHED;
+    }
+    let both_finished = own.flags.has(FlowFlags::FINISHED) && twin.flags.has(FlowFlags::FINISHED);
+    if both_finished || headers.traits.has(Traits::ABORTS) {
+        own.state = FlowState::CLOSED;
+        return;
+    }
+    if headers.traits.has(Traits::OPENS | Traits::ACCEPTS) {
+        own.flags = own.flags | FlowFlags::SYNCHRONIZED;
+        own.sequence = initial_sequence(headers);
+    } else if own.flags.has(FlowFlags::REPLY) && own.state != FlowState::ANSWERED {
+        // The handshake is past, or was never seen: its number says nothing about later ACKs.
+        own.flags = own.flags.with(FlowFlags::SYNCHRONIZED, false);
+    }
+    if own.state == FlowState::CLOSED {
+        // The end that was sent a reset may not have believed it. If it did, it sends its own.
+        own.state = FlowState::OPENING;
+    }
+    own.state = match own.state {
+        FlowState::OPENING if own.flags.has(FlowFlags::REPLY) => FlowState::ANSWERED,
+        FlowState::ANSWERED if completes_handshake(headers, own, twin) => FlowState::CONFIRMED,
+        state => state,
+    };
+    if own.state == FlowState::CONFIRMED && (own.flags | twin.flags).has(FlowFlags::FINISHED) {
+        own.state = FlowState::HALF_CLOSED;
+    }
+}
+
+/// A client that forges its address never sees the answer, so it cannot take up confirmed room.
+#[inline(always)]
+fn completes_handshake<const N: usize>(
+    headers: &Headers<N>,
+    own: &Flow<N>,
+    twin: &Flow<N>,
+) -> bool {
+    if own.flags.has(FlowFlags::REPLY) || headers.traits.has(Traits::OPENS) {
+        return false;
+    }
+    if headers.key.protocol != Protocol::TCP || !twin.flags.has(FlowFlags::SYNCHRONIZED) {
+        return true;
+    }
+    let past_syn = headers
+        .tcp
+        .acknowledged
+        .get()
+        .wrapping_sub(twin.sequence)
+        .wrapping_sub(1);
+    headers.tcp.flags & Tcp::ACK != 0 && past_syn < HANDSHAKE_WINDOW
+}

@@ -1,0 +1,66 @@
+//! The BPF entry points. All that they decide is in `fairlead-datapath`.
+
+#![no_std]
+#![no_main]
+#![feature(asm_experimental_arch)]
+
+mod fib;
+mod log;
+mod maps;
+mod runtime;
+mod skb;
+mod xdp;
+
+use aya_ebpf::bindings::{TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
+use aya_ebpf::macros::{classifier, xdp};
+use aya_ebpf::programs::{TcContext, XdpContext};
+use fairlead_datapath::{Hook, Outcome, Packet, process};
+
+use crate::maps::Maps;
+use crate::skb::{Skb, TcHook};
+use crate::xdp::Frame;
+
+const ETHERNET: u32 = 14;
+
+#[inline(always)]
+fn run(packet: &mut impl Packet) -> Option<Outcome> {
+    Some(process(packet, &mut Maps, maps::scratch()?))
+}
+
+macro_rules! tc_programs {
+    ($($program:ident: $hook:ident, $link_bytes:expr;)*) => {$(
+        #[classifier]
+        pub fn $program(context: TcContext) -> i32 {
+            struct This;
+            impl TcHook for This {
+                const HOOK: Hook = Hook::$hook;
+                const LINK_BYTES: u32 = $link_bytes;
+            }
+            match run(&mut Skb::<This>::new(&context)) {
+                // Not TC_ACT_OK, so that other people's programs still run.
+                Some(Outcome::Pass) => TC_ACT_UNSPEC,
+                Some(Outcome::Redirected) => TC_ACT_REDIRECT,
+                Some(Outcome::Held | Outcome::Drop(_)) | None => TC_ACT_SHOT,
+            }
+        }
+    )*};
+}
+
+tc_programs! {
+    from_pod: FromPod, ETHERNET;
+    to_pod: ToPod, ETHERNET;
+    from_network: FromNetwork, ETHERNET;
+    to_network: ToNetwork, ETHERNET;
+    from_ip_device: FromNetwork, 0;
+    to_ip_device: ToNetwork, 0;
+    from_host: FromHost, ETHERNET;
+}
+
+#[xdp(frags)]
+pub fn xdp_forward(context: XdpContext) -> u32 {
+    match run(&mut Frame::new(&context)) {
+        Some(Outcome::Redirected) => xdp_action::XDP_TX,
+        Some(Outcome::Drop(_)) => xdp_action::XDP_DROP,
+        Some(Outcome::Pass | Outcome::Held) | None => xdp_action::XDP_PASS,
+    }
+}

@@ -1,0 +1,150 @@
+//! The maps, and [`Tables`] on top of them.
+
+use core::ffi::c_void;
+use core::ptr;
+
+use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST};
+use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray};
+use aya_ebpf::helpers::generated as helpers;
+use aya_ebpf::macros::btf_map;
+use bytemuck::Pod;
+use fairlead_abi::maps::*;
+use fairlead_abi::*;
+use fairlead_datapath::{Hook, Insert, Outcome, Scratch, Table, TableId, Tables, Work};
+
+type Growing<K, V, const MAX: usize> = HashMap<K, V, MAX, { BPF_F_NO_PREALLOC as usize }>;
+/// A trie's key, less the prefix length that aya puts in front.
+type TrieData<const KEY_BYTES: usize> = [u8; KEY_BYTES];
+
+/// The loader sets the flow tables' sizes.
+const SET_BY_LOADER: usize = 8192;
+
+macro_rules! maps {
+    ($($id:ident: $name:ident: $type:ty;)*) => {
+        mod declared {
+            #![allow(non_upper_case_globals, reason = "these are the names of the pins")]
+            use super::*;
+            $(
+                #[btf_map]
+                pub static $name: $type = <$type>::new();
+            )*
+        }
+
+        #[inline(always)]
+        fn map(id: TableId) -> *mut c_void {
+            match id {
+                $(TableId::$id => ptr::from_ref(&declared::$name).cast_mut().cast(),)*
+            }
+        }
+    };
+}
+
+maps! {
+    Settings: settings: Array<Settings, 1>;
+    Generation: generation: Array<Generation, 1>;
+    Locals: locals: Growing<Address, Local, MAX_LOCALS>;
+    Devices: devices: Growing<IfIndex, Device, MAX_DEVICES>;
+    Ranges: ranges: LpmTrie<TrieData<{ size_of::<RangeKey>() - 4 }>, RangeFlags, MAX_RANGES>;
+    Frontends: frontends: Growing<FrontendKey, Frontend, MAX_FRONTENDS>;
+    Backends: backends: Growing<BackendKey, Backend, MAX_BACKENDS>;
+    Members: members: Growing<MemberKey, Member, MAX_MEMBERS>;
+    SourceRanges: source_ranges: LpmTrie<TrieData<{ size_of::<SourceRangeKey>() - 4 }>, u32, MAX_SOURCE_RANGES>;
+    Affinity: affinity: LruHashMap<AffinityKey, Affinity, MAX_AFFINITY>;
+    FlowsV4: flows_v4: Growing<FlowKey<V4>, Flow<V4>, SET_BY_LOADER>;
+    FlowsV6: flows_v6: Growing<FlowKey<V6>, Flow<V6>, SET_BY_LOADER>;
+    PendingV4: pending_v4: LruHashMap<FlowKey<V4>, Flow<V4>, SET_BY_LOADER>;
+    PendingV6: pending_v6: LruHashMap<FlowKey<V6>, Flow<V6>, SET_BY_LOADER>;
+    Fragments: fragments: LruHashMap<FragmentKey, Fragment, MAX_FRAGMENTS>;
+    Parked: parked: LruHashMap<ParkedKey, ParkedFragment, MAX_PARKED>;
+    Counters: counters: PerCpuArray<u64, COUNTER_SLOTS>;
+    Drops: drops: PerCpuArray<u64, COUNTER_SLOTS>;
+}
+
+/// Not pinned: its layout belongs to this build.
+#[btf_map(name = "scratch")]
+static SCRATCH: PerCpuArray<[u64; size_of::<Scratch>() / 8], 1> = PerCpuArray::new();
+
+#[inline(always)]
+pub fn scratch() -> Option<&'static mut Scratch> {
+    // SAFETY: any bits are a valid `Scratch`. The value is this CPU's, the hooks run with softirqs
+    // off, and none of our programs starts inside another: packets are only queued.
+    SCRATCH
+        .get_ptr_mut(0)
+        .map(|words| unsafe { &mut *words.cast() })
+}
+
+pub struct Maps;
+
+impl Tables for Maps {
+    #[inline(always)]
+    fn get<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) -> Option<&mut V> {
+        // SAFETY: the verifier checks the key's size and every access to the value. Values are
+        // plain data, so a write from another CPU can make one stale but never invalid.
+        unsafe {
+            helpers::bpf_map_lookup_elem(map(table.id()), ptr::from_ref(key).cast())
+                .cast::<V>()
+                .as_mut()
+        }
+    }
+
+    #[inline(always)]
+    fn insert<K: Pod, V: Pod>(
+        &mut self,
+        table: Table<K, V>,
+        key: &K,
+        value: &V,
+        how: Insert,
+    ) -> bool {
+        let flags = if how == Insert::IfAbsent {
+            BPF_NOEXIST
+        } else {
+            BPF_ANY
+        };
+        let (key, value) = (ptr::from_ref(key).cast(), ptr::from_ref(value).cast());
+        // SAFETY: the verifier checks both sizes.
+        let result =
+            unsafe { helpers::bpf_map_update_elem(map(table.id()), key, value, flags.into()) };
+        // Before 6.4 the upper half of the result is undefined.
+        result as i32 == 0
+    }
+
+    #[inline(always)]
+    fn remove<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) {
+        // SAFETY: the verifier checks the key's size.
+        unsafe { helpers::bpf_map_delete_elem(map(table.id()), ptr::from_ref(key).cast()) };
+    }
+
+    #[inline(always)]
+    fn now(&mut self) -> Tick {
+        // SAFETY: no preconditions.
+        Tick::from_nanos(unsafe { helpers::bpf_ktime_get_coarse_ns() })
+    }
+
+    #[inline(always)]
+    fn random(&mut self) -> u32 {
+        // SAFETY: no preconditions.
+        unsafe { helpers::bpf_get_prandom_u32() }
+    }
+
+    #[inline(always)]
+    fn repeat(&mut self, times: u32, step: impl FnMut(&mut Self, u32) -> bool) {
+        repeat(times, step);
+    }
+
+    #[inline(always)]
+    fn report<const N: usize>(&mut self, hook: Hook, work: &Work<N>, outcome: Outcome) {
+        crate::log::decision(hook, work, outcome);
+    }
+}
+
+#[inline(always)]
+fn repeat<F: FnMut(&mut Maps, u32) -> bool>(times: u32, mut step: F) {
+    extern "C" fn turn<F: FnMut(&mut Maps, u32) -> bool>(index: u64, step: &mut F) -> u64 {
+        let mut stop = u64::from(!step(&mut Maps, index as u32));
+        // SAFETY: touches one register. The verifier must see that the result is 0 or 1.
+        unsafe { core::arch::asm!("{0} &= 1", inout(reg) stop, options(nomem, nostack)) };
+        stop
+    }
+    // SAFETY: the kernel calls `turn` with the pointer given here, and only until this returns.
+    unsafe { helpers::bpf_loop(times, turn::<F> as *mut c_void, (&raw mut step).cast(), 0) };
+}

@@ -1,0 +1,254 @@
+//! [`Packet`] for TC. It goes through the kernel's helpers, which cope with shared and
+//! scattered buffers and with checksum offload.
+
+use core::marker::PhantomData;
+use core::ptr;
+
+use aya_ebpf::bindings::{
+    __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM,
+    bpf_adj_room_mode,
+};
+use aya_ebpf::helpers::generated as helpers;
+use aya_ebpf::programs::TcContext;
+use bytemuck::Pod;
+use fairlead_abi::{HANDLED_MARK, IfIndex, Mac};
+use fairlead_datapath::{ChecksumChange, Hook, NextHop, Packet, Redirect, RouteQuery, Routed, Sum};
+
+use crate::ETHERNET;
+
+pub trait TcHook {
+    const HOOK: Hook;
+    const LINK_BYTES: u32;
+}
+
+/// Holds the context of the running program, so the pointer is valid in every method.
+pub struct Skb<H>(*mut __sk_buff, PhantomData<H>);
+
+/// Reads a field of the context. It is volatile because the verifier takes only whole fields.
+macro_rules! field {
+    ($skb:expr, $field:ident) => {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw const (*$skb.0).$field).read_volatile() }
+    };
+}
+
+/// Calls a helper on the context, and says if it worked.
+macro_rules! helper {
+    ($name:ident($skb:expr $(, $argument:expr)*)) => {
+        // SAFETY: the verifier checks each pointer against its length, and no pointer into the
+        // packet is ever held.
+        (unsafe { helpers::$name($skb.0.cast() $(, $argument)*) } == 0)
+    };
+}
+
+/// Limits a length to `1..=size_of::<T>()` in a form that the verifier can follow.
+#[inline(always)]
+fn bounded<T>(length: u32) -> u32 {
+    let mut length = u64::from(length);
+    // SAFETY: touches one register.
+    unsafe {
+        core::arch::asm!(
+            "if {length} >= 1 goto +1",
+            "{length} = 1",
+            "if {length} <= {max} goto +1",
+            "{length} = {max}",
+            length = inout(reg) length,
+            max = const size_of::<T>(),
+            options(nomem, nostack),
+        );
+    }
+    length as u32
+}
+
+impl<H: TcHook> Skb<H> {
+    #[inline(always)]
+    pub fn new(context: &TcContext) -> Self {
+        Self(context.skb.skb, PhantomData)
+    }
+
+    #[inline(always)]
+    fn set_mark(&mut self, mark: u32) {
+        // SAFETY: the context is valid while the program runs, and TC may write the mark.
+        unsafe { (&raw mut (*self.0).mark).write_volatile(mark) }
+    }
+}
+
+impl<H: TcHook> Packet for Skb<H> {
+    const HOOK: Hook = H::HOOK;
+    const LINK_BYTES: u32 = H::LINK_BYTES;
+
+    #[inline(always)]
+    fn ether_type(&self) -> u16 {
+        if field!(self, vlan_present) != 0 {
+            return 0;
+        }
+        u16::from_be(field!(self, protocol) as u16)
+    }
+
+    #[inline(always)]
+    fn length(&self) -> u32 {
+        field!(self, len)
+    }
+
+    #[inline(always)]
+    fn segment_size(&self) -> u32 {
+        field!(self, gso_size)
+    }
+
+    #[inline(always)]
+    fn device(&self) -> IfIndex {
+        IfIndex(field!(self, ifindex))
+    }
+
+    #[inline(always)]
+    fn is_from_node(&self) -> bool {
+        field!(self, ingress_ifindex) == 0
+    }
+
+    #[inline(always)]
+    fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool {
+        helper!(bpf_skb_load_bytes(
+            self,
+            offset,
+            ptr::from_mut(into).cast(),
+            size_of::<T>() as u32
+        ))
+    }
+
+    #[inline(always)]
+    fn store<T: Pod>(&mut self, offset: u32, value: &T, sum: Sum) -> bool {
+        let flags = if sum == Sum::Changed {
+            BPF_F_RECOMPUTE_CSUM.into()
+        } else {
+            0
+        };
+        helper!(bpf_skb_store_bytes(
+            self,
+            offset,
+            ptr::from_ref(value).cast(),
+            size_of::<T>() as u32,
+            flags
+        ))
+    }
+
+    #[inline(always)]
+    fn load_part<T: Pod>(&self, offset: u32, into: &mut T, length: u32) -> bool {
+        let length = bounded::<T>(length);
+        helper!(bpf_skb_load_bytes(
+            self,
+            offset,
+            ptr::from_mut(into).cast(),
+            length
+        ))
+    }
+
+    #[inline(always)]
+    fn store_part<T: Pod>(&mut self, offset: u32, value: &T, length: u32) -> bool {
+        let length = bounded::<T>(length);
+        helper!(bpf_skb_store_bytes(
+            self,
+            offset,
+            ptr::from_ref(value).cast(),
+            length,
+            0
+        ))
+    }
+
+    #[inline(always)]
+    fn patch_checksum(&mut self, offset: u32, change: ChecksumChange) -> bool {
+        // An offloaded checksum holds the pseudo header alone, so the two go in separately.
+        let flags = if change.optional {
+            BPF_F_MARK_MANGLED_0.into()
+        } else {
+            0
+        };
+        let pseudo = flags | u64::from(BPF_F_PSEUDO_HDR);
+        helper!(bpf_l4_csum_replace(
+            self,
+            offset,
+            0,
+            change.pseudo_header.into(),
+            pseudo
+        )) && helper!(bpf_l4_csum_replace(
+            self,
+            offset,
+            0,
+            change.header.into(),
+            flags
+        ))
+    }
+
+    #[inline(always)]
+    fn address(&mut self, macs: &[Mac; 2]) -> bool {
+        if H::LINK_BYTES == 0 {
+            let ether_type = field!(self, protocol) as u16;
+            if !(helper!(bpf_skb_change_head(self, ETHERNET, 0))
+                && self.store(12, &ether_type, Sum::Kept))
+            {
+                return false;
+            }
+        }
+        self.store(0, macs, Sum::Kept)
+    }
+
+    #[inline(always)]
+    fn resize(&mut self, length: u32) -> bool {
+        helper!(bpf_skb_change_tail(self, length, 0))
+    }
+
+    #[inline(always)]
+    fn blank(&mut self, length: u32, transport: u32) -> bool {
+        // The kernel forgets a checksum left for the device only once the place where it starts
+        // has been cut away. Otherwise the device would write it into the middle of our answer.
+        let cut = transport.wrapping_add(2) & !1;
+        let (shrink, mode) = (
+            (cut as i32).wrapping_neg(),
+            bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+        );
+        self.resize(length.wrapping_add(cut)) && helper!(bpf_skb_adjust_room(self, shrink, mode, 0))
+    }
+
+    #[inline(always)]
+    fn mark_handled(&mut self) {
+        self.set_mark(HANDLED_MARK);
+    }
+
+    #[inline(always)]
+    fn take_handled(&mut self) -> bool {
+        let handled = field!(self, mark) == HANDLED_MARK;
+        if handled {
+            self.set_mark(0);
+        }
+        handled
+    }
+
+    #[inline(always)]
+    fn route(&mut self, query: &mut RouteQuery) -> Routed {
+        crate::fib::look_up(self.0.cast(), query)
+    }
+
+    #[inline(always)]
+    fn redirect(&mut self, device: IfIndex, how: Redirect) {
+        // SAFETY: these only note the target for when the program has ended.
+        unsafe {
+            match how {
+                Redirect::Egress => helpers::bpf_redirect(device.0, 0),
+                Redirect::Ingress => helpers::bpf_redirect(device.0, BPF_F_INGRESS.into()),
+                Redirect::Peer => helpers::bpf_redirect_peer(device.0, 0),
+            };
+        }
+    }
+
+    #[inline(always)]
+    fn redirect_to_neighbour(&mut self, device: IfIndex, next_hop: &mut NextHop) {
+        let size = size_of::<NextHop>() as i32;
+        // SAFETY: `NextHop` is laid out as the helper's parameters.
+        unsafe { helpers::bpf_redirect_neigh(device.0, ptr::from_mut(next_hop).cast(), size, 0) };
+    }
+
+    #[inline(always)]
+    fn requeue_copy(&mut self) -> bool {
+        let device = self.device();
+        helper!(bpf_clone_redirect(self, device.0, BPF_F_INGRESS.into()))
+    }
+}

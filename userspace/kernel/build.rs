@@ -1,0 +1,93 @@
+//! Builds the BPF objects that this crate embeds.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+
+const OBJECTS: &[&str] = &["programs"];
+
+const REMEDY: &str = "\
+Fairlead's eBPF programs need bpf-linker and the Rust sources. In a checkout, `cargo xtask build` \
+installs both. By hand:
+  rustup component add rust-src
+  apt-get install llvm-22-dev libpolly-22-dev libzstd-dev
+  PATH=/usr/lib/llvm-22/bin:$PATH LLVM_PREFIX=/usr/lib/llvm-22 \\
+    cargo install bpf-linker --version 0.13.0 --locked --no-default-features --features llvm-22";
+
+fn main() -> ExitCode {
+    match build() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(message) => {
+            for line in message.lines() {
+                println!("cargo::error={line}");
+            }
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn variable(name: &str) -> Result<PathBuf, String> {
+    env::var_os(name)
+        .map(PathBuf::from)
+        .ok_or(format!("{name} is not set: build with cargo"))
+}
+
+fn build() -> Result<(), String> {
+    let ebpf = variable("CARGO_MANIFEST_DIR")?.join("../../ebpf");
+    let out = variable("OUT_DIR")?;
+    println!("cargo::rerun-if-changed={}", ebpf.display());
+    check_toolchain()?;
+
+    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. All profiles share one BPF build, in a
+    // directory of its own because the outer cargo holds the lock on its one.
+    let target = out.ancestors().nth(4).unwrap_or(&out).join("bpf");
+    let mut cargo = Command::new(variable("CARGO")?);
+    cargo
+        .current_dir(ebpf.join("programs"))
+        .args(["build", "--release", "--locked", "--target-dir"])
+        .arg(&target)
+        .env("RUSTC_BOOTSTRAP", "1")
+        .stdout(Stdio::null());
+    for outer in [
+        "CARGO_ENCODED_RUSTFLAGS",
+        "RUSTFLAGS",
+        "RUSTC_WORKSPACE_WRAPPER",
+        "CARGO_BUILD_TARGET",
+    ] {
+        cargo.env_remove(outer);
+    }
+    let status = cargo
+        .status()
+        .map_err(|error| format!("cannot run cargo: {error}"))?;
+    if !status.success() {
+        return Err("the eBPF programs did not build: see the output below".into());
+    }
+    for object in OBJECTS {
+        let built = target.join("bpfel-unknown-none/release").join(object);
+        std::fs::copy(&built, out.join(object))
+            .map_err(|error| format!("cannot copy {}: {error}", built.display()))?;
+    }
+    Ok(())
+}
+
+fn check_toolchain() -> Result<(), String> {
+    let sysroot = Command::new(variable("RUSTC")?)
+        .args(["--print", "sysroot"])
+        .output()
+        .map_err(|error| format!("cannot run rustc: {error}"))?;
+    let sysroot = String::from_utf8_lossy(&sysroot.stdout);
+    if !Path::new(sysroot.trim())
+        .join("lib/rustlib/src/rust/library/core")
+        .exists()
+    {
+        return Err(format!("rust-src is not installed.\n{REMEDY}"));
+    }
+    if Command::new("bpf-linker")
+        .arg("--version")
+        .output()
+        .is_err()
+    {
+        return Err(format!("bpf-linker is not on PATH.\n{REMEDY}"));
+    }
+    Ok(())
+}

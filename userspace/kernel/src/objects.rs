@@ -1,0 +1,4 @@
+//! The BPF objects that the build script made.
+
+/// Fairlead's programs.
+pub static PROGRAMS: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/programs"));
