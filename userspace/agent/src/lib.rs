@@ -1,3 +1,11 @@
 //! The Fairlead node agent.
 
+mod config;
+pub mod health;
+pub mod http;
+pub mod logging;
+pub mod metrics;
+pub mod options;
+pub mod socket;
 pub mod source;
+pub mod surface;

@@ -1,1 +1,56 @@
 //! Wire types between the Fairlead agent and its clients.
+//!
+//! A client connects to the agent's socket and sends one [`Request`] as a line of JSON. The agent
+//! answers with lines of [`Response`], the last of which is `Done` or `Failed`, and closes.
+//! [`Status`] and [`ServiceInfo`] are also the CLI's JSON: add fields, never rename them.
+
+mod client;
+mod service;
+mod status;
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub use client::{Client, ClientError, Responses};
+pub use service::*;
+pub use status::*;
+
+pub const DEFAULT_STATE_DIR: &str = "/var/run/fairlead";
+pub const DEFAULT_BPFFS: &str = "/sys/fs/bpf/fairlead";
+pub const DEFAULT_CNI_CONF_DIR: &str = "/etc/cni/net.d";
+
+/// The longest request line that the agent reads.
+pub const MAX_REQUEST_BYTES: usize = 1 << 20;
+
+pub fn socket_path(state_dir: &Path) -> PathBuf {
+    state_dir.join("agent.sock")
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Request {
+    /// Answered by one `Status`.
+    Status,
+    /// Answered by one `Service` each, in order of namespace and name.
+    ListServices { namespace: Option<String> },
+    /// Answered by one `Service`, or none if there is no such Service.
+    GetService(ObjectName),
+    /// Sets the verbosity of the log if one is given. Answered by the one now in force.
+    LogLevel { verbosity: Option<u8> },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Response {
+    Status(Box<Status>),
+    Service(Box<ServiceInfo>),
+    LogLevel {
+        verbosity: u8,
+    },
+    /// The answer is complete. Without this line it was cut short.
+    Done,
+    Failed {
+        message: String,
+    },
+}

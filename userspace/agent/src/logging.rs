@@ -1,0 +1,109 @@
+//! The agent's log: one line for each event on standard error, as text or JSON.
+
+use std::io::{self, Write};
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Registry, fmt, reload};
+
+use crate::options::LogFormat;
+
+/// The verbosity in force and the means to change it. Like the subscriber, one for the process.
+static FILTER: Mutex<Option<(u8, reload::Handle<Targets, Registry>)>> = Mutex::new(None);
+
+pub fn init(format: LogFormat, verbosity: u8) -> Result<()> {
+    let (filter, handle) = reload::Layer::new(targets(verbosity));
+    // A closed standard error must not stop the agent.
+    let lines = fmt::layer().log_internal_errors(false);
+    let lines = match format {
+        LogFormat::Text => lines
+            .with_target(false)
+            .with_writer(|| OneLine(io::stderr()))
+            .boxed(),
+        LogFormat::Json => lines
+            .json()
+            .flatten_event(true)
+            .with_writer(io::stderr)
+            .boxed(),
+    };
+    let subscriber = tracing_subscriber::registry().with(filter).with(lines);
+    subscriber.try_init().context("cannot set up the log")?;
+    *FILTER.lock().unwrap_or_else(PoisonError::into_inner) = Some((verbosity, handle));
+    Ok(())
+}
+
+pub fn verbosity() -> u8 {
+    let filter = FILTER.lock().unwrap_or_else(PoisonError::into_inner);
+    filter.as_ref().map_or(0, |(verbosity, _)| *verbosity)
+}
+
+pub fn set_verbosity(verbosity: u8) {
+    if let Some((current, handle)) = &mut *FILTER.lock().unwrap_or_else(PoisonError::into_inner)
+        && handle.reload(targets(verbosity)).is_ok()
+    {
+        *current = verbosity;
+        tracing::info!(verbosity, "changed the log level");
+    }
+}
+
+/// Maps klog's verbosity to levels. Clusters commonly run kube-proxy at 2.
+fn targets(verbosity: u8) -> Targets {
+    let (ours, libraries) = match verbosity {
+        0..=2 => (Level::INFO, Level::ERROR),
+        3..=4 => (Level::DEBUG, Level::WARN),
+        5 => (Level::TRACE, Level::INFO),
+        // Never TRACE, at which HTTP libraries print what they send.
+        6.. => (Level::TRACE, Level::DEBUG),
+    };
+    Targets::new()
+        .with_default(libraries)
+        .with_target("fairlead", ours)
+}
+
+/// Keeps text from objects from forging log lines or driving a terminal. The formatter hands
+/// over each event in one write.
+struct OneLine<W>(W);
+
+impl<W: Write> Write for OneLine<W> {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(event);
+        let line = printable(text.strip_suffix('\n').unwrap_or(&text)) + "\n";
+        self.0.write_all(line.as_bytes()).map(|()| event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+/// Escapes control characters, and those that reorder the text around them.
+pub fn printable(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        let reorders = matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || reorders {
+            escaped.extend(character.escape_default());
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_stays_one_line_of_text() {
+        let mut log = OneLine(Vec::new());
+        log.write_all("a\nb\x1b[2J\u{202e}é\n".as_bytes()).unwrap();
+        assert_eq!(
+            String::from_utf8(log.0).unwrap(),
+            "a\\nb\\u{1b}[2J\\u{202e}é\n"
+        );
+    }
+}

@@ -1,0 +1,153 @@
+//! From what was given to what the agent does.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use ipnet::IpNet;
+
+use super::flags::{DetectLocalMode, Given, ProxyMode};
+use super::values::{self, Listen};
+use super::{DetectLocal, Flags, FlowTimeouts, LogFormat, NodePortAddresses, Options};
+
+impl Flags {
+    /// Reads the configuration file, if any, and applies the defaults.
+    pub fn resolve(self) -> Result<Options> {
+        let mut ignored: Vec<String> = self.ignored().collect();
+        let Self { given, text } = self;
+        let config = None;
+        let mut external_ips = given.external_ips;
+        if let Some(gates) = text.get("feature-gates") {
+            let gate = |entry: &str| entry.strip_prefix("AllowServiceExternalIPs=")?.parse().ok();
+            external_ips = external_ips.or(values::entries(gates).filter_map(gate).last());
+            if values::entries(gates).all(|entry| gate(entry).is_some()) {
+                ignored.retain(|name| name != "--feature-gates");
+            }
+        }
+        let (anywhere, loopback): (IpAddr, IpAddr) = match given.bind_address {
+            Some(IpAddr::V6(_)) => (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into()),
+            _ => (Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::LOCALHOST.into()),
+        };
+        Ok(Options {
+            node_name: node_name(given.node_name.as_deref())?,
+            node_ip: given
+                .bind_address
+                .filter(|address| !address.is_unspecified()),
+            api_servers: given.api_server.concat(),
+            mode: given.mode,
+            routing: given.routing,
+            xdp: given.xdp,
+            cluster_cidrs: given.cluster_cidr.concat(),
+            detect_local: detect_local(&given)?,
+            non_masquerade_cidrs: given.non_masquerade_cidrs.concat(),
+            service_cidrs: given.service_cidr.concat(),
+            nodeport_addresses: nodeport_addresses(&given)?,
+            masquerade_all: given.masquerade_all.unwrap_or(false),
+            allowed_external_ips: match external_ips {
+                Some(false) => Some(Vec::new()),
+                _ => allow_list(&given.external_ip_cidrs),
+            },
+            allowed_load_balancer_ips: allow_list(&given.load_balancer_ip_cidrs),
+            max_flows: given.max_flows.or_else(|| conntrack_size(&given)),
+            flow_timeouts: FlowTimeouts {
+                tcp_established: nonzero(given.conntrack_tcp_timeout_established),
+                tcp_close_wait: nonzero(given.conntrack_tcp_timeout_close_wait),
+                udp: nonzero(given.conntrack_udp_timeout),
+                udp_stream: nonzero(given.conntrack_udp_timeout_stream),
+            },
+            sync_period: nonzero(given.sync_period).unwrap_or(Duration::from_secs(30)),
+            healthz_bind_address: listen(given.healthz_bind_address, anywhere, 10256),
+            metrics_bind_address: listen(given.metrics_bind_address, loopback, 10249),
+            bind_address_hard_fail: given.bind_address_hard_fail.unwrap_or(false),
+            profiling: given.profiling.unwrap_or(false),
+            log_format: given.logging_format.unwrap_or(LogFormat::Text),
+            verbosity: given.verbosity.unwrap_or(0),
+            datapath_log: given.datapath_log.unwrap_or(false),
+            kubeconfig: given.kubeconfig.filter(|_| given.manifests.is_none()),
+            manifests: given.manifests,
+            state_dir: std::path::absolute(given.state_dir).context("--state-dir")?,
+            bpffs: std::path::absolute(given.bpffs).context("--bpffs")?,
+            cni_conf_dir: given.cni_conf_dir,
+            config,
+            ignored,
+            flags: text,
+        })
+    }
+}
+
+fn node_name(given: Option<&str>) -> Result<String> {
+    let name = [given.map(String::from), std::env::var("NODE_NAME").ok()]
+        .into_iter()
+        .flatten()
+        .chain(
+            nix::unistd::gethostname()
+                .ok()
+                .and_then(|name| name.into_string().ok()),
+        )
+        .map(|name| name.trim().to_lowercase())
+        .find(|name| !name.is_empty());
+    name.context("this node has no host name: give --node-name")
+}
+
+fn detect_local(given: &Given) -> Result<DetectLocal> {
+    let named = |name: &Option<String>, flag: &str, field: &str| match name {
+        Some(name) if !name.is_empty() => Ok(name.clone()),
+        _ => bail!("this mode of local detection needs {flag}, or {field} in the --config file"),
+    };
+    Ok(
+        match given
+            .detect_local_mode
+            .unwrap_or(DetectLocalMode::ClusterCIDR)
+        {
+            DetectLocalMode::ClusterCIDR => DetectLocal::ClusterCidr,
+            DetectLocalMode::NodeCIDR => DetectLocal::NodeCidr,
+            DetectLocalMode::BridgeInterface => DetectLocal::BridgeInterface(named(
+                &given.pod_bridge_interface,
+                "--pod-bridge-interface",
+                "detectLocal.bridgeInterface",
+            )?),
+            DetectLocalMode::InterfaceNamePrefix => DetectLocal::InterfaceNamePrefix(named(
+                &given.pod_interface_name_prefix,
+                "--pod-interface-name-prefix",
+                "detectLocal.interfaceNamePrefix",
+            )?),
+        },
+    )
+}
+
+/// Without a list, NodePorts stay on the addresses where the replaced kube-proxy had them.
+fn nodeport_addresses(given: &Given) -> Result<NodePortAddresses> {
+    let listed = given.nodeport_addresses.concat();
+    let localhost = given.iptables_localhost_nodeports.unwrap_or(true);
+    match given.proxy_mode {
+        _ if !listed.is_empty() => NodePortAddresses::parse(&listed),
+        Some(ProxyMode::Iptables) if localhost => NodePortAddresses::parse(&["all", "127.0.0.0/8"]),
+        Some(ProxyMode::Iptables | ProxyMode::Ipvs) => NodePortAddresses::parse(&["all"]),
+        Some(ProxyMode::Nftables) | None => NodePortAddresses::parse(&["primary"]),
+    }
+    .map_err(anyhow::Error::msg)
+}
+
+/// A flag given with an empty list allows nothing.
+fn allow_list(given: &[Vec<IpNet>]) -> Option<Vec<IpNet>> {
+    (!given.is_empty()).then(|| given.concat())
+}
+
+/// The size that kube-proxy would give netfilter's table.
+fn conntrack_size(given: &Given) -> Option<u32> {
+    let per_core = given.conntrack_max_per_core.filter(|flows| *flows > 0)?;
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+    let floor = given.conntrack_min.unwrap_or(1 << 17).min(1 << 26);
+    Some(per_core.saturating_mul(cores).min(1 << 20).max(floor))
+}
+
+fn nonzero(duration: Option<Duration>) -> Option<Duration> {
+    duration.filter(|duration| !duration.is_zero())
+}
+
+fn listen(given: Option<Listen>, ip: IpAddr, port: u16) -> Option<SocketAddr> {
+    match given.unwrap_or(Listen::At(ip, None)) {
+        Listen::Off => None,
+        Listen::At(ip, given_port) => Some(SocketAddr::new(ip, given_port.unwrap_or(port))),
+    }
+}

@@ -1,0 +1,186 @@
+//! The root-only socket that the CLI and the CNI plugin talk to.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use fairlead_api::{MAX_REQUEST_BYTES, ObjectName, Request, Response, ServiceInfo};
+use fairlead_model::objects::ObjectKey;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::time::{sleep, timeout};
+
+use crate::logging;
+use crate::surface::Observer;
+
+/// Room for a full node's pods to be added at once.
+const MAX_CLIENTS: usize = 512;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// Long enough for a person to read a page in a pager.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(600);
+const PAGE: usize = 64;
+
+/// A question for the reconcile loop. Each takes little time to answer, and none waits for a client.
+#[derive(Debug)]
+pub enum Query {
+    /// The first `limit` Services that come after `after` in the order of their keys.
+    Services {
+        /// Only those of this namespace.
+        namespace: Option<String>,
+        after: Option<ObjectKey>,
+        limit: usize,
+        reply: oneshot::Sender<Vec<ServiceInfo>>,
+    },
+    Service {
+        key: ObjectKey,
+        reply: oneshot::Sender<Option<ServiceInfo>>,
+    },
+}
+
+/// Replaces the socket of an earlier agent. The caller holds the state directory's lock.
+pub(crate) fn bind(path: &Path) -> Result<UnixListener> {
+    let _ = fs::remove_file(path);
+    let listener = UnixListener::bind(path).with_context(|| {
+        format!(
+            "cannot listen on {}; --state-dir must be writable and short",
+            path.display()
+        )
+    })?;
+    fs::set_permissions(path, Permissions::from_mode(0o600))
+        .with_context(|| format!("cannot restrict {} to its owner", path.display()))?;
+    Ok(listener)
+}
+
+pub(crate) struct Server {
+    pub observer: Arc<Observer>,
+    pub queries: mpsc::Sender<Query>,
+}
+
+impl Server {
+    pub async fn run(self, listener: UnixListener) {
+        let server = Arc::new(self);
+        let slots = Arc::new(Semaphore::new(MAX_CLIENTS));
+        while let Ok(slot) = slots.clone().acquire_owned().await {
+            let Ok((stream, _)) = listener.accept().await else {
+                // Most likely out of file descriptors, which takes a moment to pass.
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let server = server.clone();
+            tokio::spawn(async move {
+                if let Err(error) = server.converse(stream).await {
+                    tracing::debug!("a client of the socket left early: {error}");
+                }
+                drop(slot);
+            });
+        }
+    }
+
+    async fn converse(&self, mut stream: UnixStream) -> io::Result<()> {
+        let request = read_request(&mut stream).await;
+        let mut answer = Answer(BufWriter::new(stream));
+        let outcome = match request {
+            Ok(request) => self.answer(request, &mut answer).await,
+            Err(error) => Err(error),
+        };
+        let last = match outcome {
+            Ok(()) => Response::Done,
+            Err(error) => Response::Failed {
+                message: format!("{error:#}"),
+            },
+        };
+        answer.send(last).await?;
+        timeout(WRITE_TIMEOUT, answer.0.flush()).await?
+    }
+
+    async fn answer(&self, request: Request, answer: &mut Answer) -> Result<()> {
+        match request {
+            Request::Status => {
+                answer
+                    .send(Response::Status(Box::new(self.observer.status().await)))
+                    .await?;
+            }
+            Request::ListServices { namespace } => self.list_services(namespace, answer).await?,
+            Request::GetService(ObjectName { namespace, name }) => {
+                let key = ObjectKey::new(&namespace, &name);
+                if let Some(service) = self.ask(|reply| Query::Service { key, reply }).await? {
+                    answer.send(Response::Service(Box::new(service))).await?;
+                }
+            }
+            Request::LogLevel { verbosity } => {
+                if let Some(verbosity) = verbosity {
+                    logging::set_verbosity(verbosity);
+                }
+                answer
+                    .send(Response::LogLevel {
+                        verbosity: logging::verbosity(),
+                    })
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks for the next page only when the client has taken the last one.
+    async fn list_services(&self, namespace: Option<String>, answer: &mut Answer) -> Result<()> {
+        let mut after = None;
+        loop {
+            let namespace = namespace.clone();
+            let page = self
+                .ask(|reply| Query::Services {
+                    namespace,
+                    after,
+                    limit: PAGE,
+                    reply,
+                })
+                .await?;
+            let Some(last) = page.last() else {
+                return Ok(());
+            };
+            after = Some(ObjectKey::new(&last.namespace, &last.name));
+            for service in page {
+                answer.send(Response::Service(Box::new(service))).await?;
+            }
+        }
+    }
+
+    async fn ask<T>(&self, query: impl FnOnce(oneshot::Sender<T>) -> Query) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        // If it cannot be sent, `reply` is dropped with it.
+        let _ = self.queries.send(query(reply)).await;
+        answer.await.ok().context("the agent is stopping")
+    }
+}
+
+async fn read_request(stream: &mut UnixStream) -> Result<Request> {
+    let user = stream.peer_cred()?.uid();
+    let mut line = Vec::new();
+    let mut reader = BufReader::new(stream.take(MAX_REQUEST_BYTES as u64));
+    timeout(REQUEST_TIMEOUT, reader.read_until(b'\n', &mut line))
+        .await
+        .context("no request came")??;
+    // The socket's mode says the same, but is set a moment after it appears.
+    if user != 0 && user != nix::unistd::geteuid().as_raw() {
+        bail!("only root may use the agent's socket");
+    }
+    serde_json::from_slice(&line).context(concat!(
+        "the agent, version ",
+        env!("CARGO_PKG_VERSION"),
+        ", does not understand this request"
+    ))
+}
+
+struct Answer(BufWriter<UnixStream>);
+
+impl Answer {
+    async fn send(&mut self, response: Response) -> io::Result<()> {
+        let mut line = serde_json::to_vec(&response)?;
+        line.push(b'\n');
+        timeout(WRITE_TIMEOUT, self.0.write_all(&line)).await?
+    }
+}

@@ -1,0 +1,123 @@
+//! A blocking client of the agent's socket.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::{Request, Response, Status};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error(
+        "no agent is running at {}: start `fairlead agent`, or name its directory with --state-dir",
+        .0.display()
+    )]
+    Down(PathBuf),
+    #[error("only root may use {}: run this command as root", .0.display())]
+    Denied(PathBuf),
+    #[error("the agent did not answer within {} s: look at its log", .0.as_secs())]
+    TimedOut(Duration),
+    #[error("the agent stopped before it finished its answer: try again")]
+    CutShort,
+    #[error("cannot understand the agent ({0}): use the same version of Fairlead as it runs")]
+    Garbled(String),
+    #[error("cannot talk to the agent at {}: {}", .0.display(), .1)]
+    Io(PathBuf, io::Error),
+    /// The agent's own message.
+    #[error("{0}")]
+    Failed(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Client {
+    socket: PathBuf,
+    timeout: Duration,
+}
+
+impl Client {
+    pub fn new(socket: impl Into<PathBuf>) -> Self {
+        Self {
+            socket: socket.into(),
+            timeout: Duration::from_secs(30),
+        }
+    }
+
+    /// How long to wait for each line of an answer.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Sends a request and yields the lines of its answer as they come.
+    pub fn stream(&self, request: &Request) -> Result<Responses, ClientError> {
+        let send = || {
+            let mut stream = UnixStream::connect(&self.socket)?;
+            stream.set_read_timeout(Some(self.timeout))?;
+            stream.set_write_timeout(Some(self.timeout))?;
+            let mut line = serde_json::to_vec(request)?;
+            line.push(b'\n');
+            stream.write_all(&line)?;
+            Ok(stream)
+        };
+        let stream = send().map_err(|error| self.explain(error))?;
+        Ok(Responses {
+            client: self.clone(),
+            reader: Some(BufReader::new(stream)),
+        })
+    }
+
+    /// Sends a request that has exactly one line for an answer.
+    pub fn call(&self, request: &Request) -> Result<Response, ClientError> {
+        let answer = self.stream(request)?.next();
+        answer.unwrap_or_else(|| Err(ClientError::Garbled("an empty answer".into())))
+    }
+
+    pub fn status(&self) -> Result<Status, ClientError> {
+        match self.call(&Request::Status)? {
+            Response::Status(status) => Ok(*status),
+            _ => Err(ClientError::Garbled("an answer that is no status".into())),
+        }
+    }
+
+    fn explain(&self, error: io::Error) -> ClientError {
+        let socket = self.socket.clone();
+        match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => ClientError::Down(socket),
+            ErrorKind::PermissionDenied => ClientError::Denied(socket),
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => ClientError::TimedOut(self.timeout),
+            ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => ClientError::CutShort,
+            _ => ClientError::Io(socket, error),
+        }
+    }
+}
+
+/// The lines of one answer, without its `Done`. An error is the last item.
+#[derive(Debug)]
+pub struct Responses {
+    client: Client,
+    reader: Option<BufReader<UnixStream>>,
+}
+
+impl Iterator for Responses {
+    type Item = Result<Response, ClientError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let mut reader = self.reader.take()?;
+        let mut line = Vec::new();
+        if let Err(error) = reader.read_until(b'\n', &mut line) {
+            return Some(Err(self.client.explain(error)));
+        }
+        if line.last() != Some(&b'\n') {
+            return Some(Err(ClientError::CutShort));
+        }
+        match serde_json::from_slice(&line) {
+            Ok(Response::Done) => None,
+            Ok(Response::Failed { message }) => Some(Err(ClientError::Failed(message))),
+            Ok(response) => {
+                self.reader = Some(reader);
+                Some(Ok(response))
+            }
+            Err(error) => Some(Err(ClientError::Garbled(error.to_string()))),
+        }
+    }
+}
