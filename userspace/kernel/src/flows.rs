@@ -54,3 +54,55 @@ impl<const N: usize> FlowTables<N> {
         Ok(twin.filter(|twin| twin.twin_key(key.protocol) == *key))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+    use fairlead_abi::{FlowState, Port, Protocol, V4, V6};
+
+    use super::*;
+    use crate::bpf::MapKind;
+    use crate::scratch;
+
+    fn reclaims_only_flows_idle_both_ways<const N: usize>() {
+        let tables = FlowTables::<N> {
+            confirmed: scratch::table(MapKind::HASH, 4096),
+            pending: scratch::table(MapKind::HASH, 16),
+        };
+        let (now, idle, busy) = (Tick(1000), Tick(1), Tick(999));
+        let add = |port, protocol, last_seen: [Tick; 2], twin_table: &crate::Table<_, _>| {
+            let (mut key, mut half) = (FlowKey::<N>::zeroed(), Flow::<N>::zeroed());
+            (key.protocol, key.tuple.source_port) = (protocol, Port::new(port));
+            (half.translated, half.state) = (key.tuple, FlowState::CONFIRMED);
+            let mut twin = half;
+            twin.translated = key.tuple.reversed();
+            [half.last_seen, twin.last_seen] = last_seen;
+            tables.confirmed.insert(&key, &half).unwrap();
+            twin_table.insert(&half.twin_key(protocol), &twin).unwrap();
+        };
+        for port in 100..1100 {
+            add(port, Protocol::UDP, [idle, idle], &tables.confirmed);
+        }
+        add(1, Protocol::UDP, [idle, busy], &tables.confirmed);
+        add(2, Protocol::UDP, [busy, idle], &tables.confirmed);
+        add(3, Protocol::UDP, [idle, busy], &tables.pending);
+        add(4, Protocol::TCP, [idle, idle], &tables.confirmed);
+
+        assert_eq!(tables.reclaim(&Timeouts::DEFAULT, now).unwrap(), 1000);
+        let keys = tables
+            .confirmed
+            .entries()
+            .map(|entry| entry.unwrap().0.tuple);
+        let mut left: Vec<_> = keys
+            .map(|it| it.source_port.number() + it.destination_port.number())
+            .collect();
+        left.sort_unstable();
+        assert_eq!(left, [1, 1, 2, 2, 3, 4, 4]);
+    }
+
+    #[test]
+    fn only_flows_idle_both_ways_are_reclaimed() {
+        reclaims_only_flows_idle_both_ways::<V4>();
+        reclaims_only_flows_idle_both_ways::<V6>();
+    }
+}

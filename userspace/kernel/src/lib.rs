@@ -9,6 +9,8 @@ pub mod objects;
 mod pins;
 pub mod preflight;
 mod program_log;
+#[cfg(test)]
+mod scratch;
 pub mod services;
 mod table;
 

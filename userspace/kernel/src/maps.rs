@@ -29,6 +29,10 @@ pub struct FlowTables<const N: usize> {
 pub struct GenerationHandle(Arc<Mutex<Table<u32, Generation>>>);
 
 impl GenerationHandle {
+    pub(crate) fn new(table: Table<u32, Generation>) -> Self {
+        Self(Arc::new(Mutex::new(table)))
+    }
+
     pub fn current(&self) -> Result<Generation> {
         let table = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         Ok(table.get(&0)?.unwrap_or_default())
@@ -87,7 +91,7 @@ impl Maps {
         let generation = source.table(names::GENERATION, MapKind::ARRAY)?;
         Ok(Self {
             settings: source.table(names::SETTINGS, MapKind::ARRAY)?,
-            generation: GenerationHandle(Arc::new(Mutex::new(generation))),
+            generation: GenerationHandle::new(generation),
             locals: source.table(names::LOCALS, MapKind::HASH)?,
             devices: source.table(names::DEVICES, MapKind::HASH)?,
             ranges: source.table(names::RANGES, MapKind::TRIE)?,

@@ -17,6 +17,7 @@ pub struct EndpointSlice {
     /// The Service it belongs to, in its own namespace. A slice that does not count (unlabelled,
     /// headless, or of host names) has none, and no endpoints.
     pub service: Option<Name>,
+    pub family: Option<Family>,
     pub ports: Box<[SlicePort]>,
     pub endpoints: Box<[Endpoint]>,
     /// When the change behind this version happened.
@@ -135,6 +136,7 @@ impl From<WireSlice> for EndpointSlice {
         Self {
             key,
             service,
+            family,
             ports: ports.filter_map(|port| port.read(&mut reader)).collect(),
             endpoints: endpoints.into(),
             triggered: reader.time("last-change-trigger-time", trigger_time.as_deref()),

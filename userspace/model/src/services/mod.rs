@@ -177,6 +177,15 @@ impl Services {
         self.service_count
     }
 
+    /// Whether any Service has this ClusterIP.
+    pub fn has_cluster_ip(&self, ip: IpAddr) -> bool {
+        self.claims.winner(&Target::catch_all(ip)).is_some()
+    }
+
+    pub fn slice(&self, key: &ObjectKey) -> Option<&Arc<EndpointSlice>> {
+        self.slices.get(key)
+    }
+
     pub fn slice_keys(&self) -> impl ExactSizeIterator<Item = &ObjectKey> {
         self.slices.keys()
     }
