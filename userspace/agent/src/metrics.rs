@@ -57,6 +57,8 @@ struct Values {
     no_local_endpoints: [NoLocalEndpoints; 2],
     sync_failures: u64,
     flows_reclaimed: u64,
+    repairs: u64,
+    services_failed: u64,
     healthz: BTreeMap<u16, u64>,
     livez: BTreeMap<u16, u64>,
     pings: u64,
@@ -81,6 +83,8 @@ impl Default for Metrics {
             no_local_endpoints: Default::default(),
             sync_failures: 0,
             flows_reclaimed: 0,
+            repairs: 0,
+            services_failed: 0,
             healthz: BTreeMap::new(),
             livez: BTreeMap::new(),
             pings: 0,
@@ -169,6 +173,16 @@ impl Metrics {
         let mut values = self.values();
         values.flow_sweep.observe(took);
         values.flows_reclaimed += reclaimed;
+    }
+
+    /// A resync found this much changed behind the agent's back, and put it right.
+    pub fn repaired(&self, count: u64) {
+        self.values().repairs += count;
+    }
+
+    /// How many Services could not be written to the kernel.
+    pub fn set_services_failed(&self, count: u64) {
+        self.values().services_failed = count;
     }
 
     pub fn set_objects(&self, objects: ObjectCounts) {

@@ -187,6 +187,16 @@ impl Values {
             "Idle flows that the agent removed.",
         )
         .sample(&[], self.flows_reclaimed);
+        page.counter(
+            "fairlead_repairs_total",
+            "Kernel entries that a resync put right.",
+        )
+        .sample(&[], self.repairs);
+        page.gauge(
+            "fairlead_services_failed",
+            "Services that could not be written to the kernel.",
+        )
+        .sample(&[], self.services_failed);
         let mut cni = page.histogram(
             "fairlead_cni_request_duration_seconds",
             "Time taken by a CNI request.",

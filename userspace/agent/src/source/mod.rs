@@ -1,5 +1,7 @@
 //! Where objects come from: the API server or files. Both send the same [`Update`]s.
 
+pub mod kube;
+
 use fairlead_model::objects::{Kind, Object, ObjectKey};
 
 /// The sending half of the channel to the reconcile loop.
@@ -19,4 +21,15 @@ pub enum Update {
         /// Objects that exist but could not be decoded. Their last good version stays.
         unreadable: Vec<(Kind, ObjectKey)>,
     },
+}
+
+impl Update {
+    /// There are no objects of this kind.
+    pub fn none_of(kind: Kind) -> Self {
+        Self::Replace {
+            kinds: vec![kind],
+            objects: Vec::new(),
+            unreadable: Vec::new(),
+        }
+    }
 }

@@ -1,0 +1,191 @@
+//! The connection to the API server: credentials, several addresses, and dead peers.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use http_body_util::{BodyExt, Limited};
+use hyper::header::{ACCEPT, RETRY_AFTER, USER_AGENT};
+use hyper::http::request::Builder;
+use hyper::{Response, Uri};
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::{Body, ConfigExt};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use tokio::sync::Mutex;
+use tower::{BoxError, ServiceBuilder};
+
+use super::failure::{Failure, Status};
+
+/// Long enough for one lost SYN. Trying afresh beats TCP's own growing pauses.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
+/// A connection whose peer has acknowledged nothing for this long is dead.
+const DEAD_AFTER: Duration = Duration::from_secs(5);
+const PROBE_AFTER: Duration = Duration::from_secs(2);
+const PROBE_EVERY: Duration = Duration::from_secs(1);
+const LONGEST_REFUSAL: usize = 64 << 10;
+
+pub enum Credentials {
+    Kubeconfig(PathBuf),
+    ServiceAccount,
+}
+
+impl Credentials {
+    async fn load(&self, has_urls: bool) -> anyhow::Result<Config> {
+        match self {
+            Self::Kubeconfig(path) => {
+                let cannot = || format!("cannot use the kubeconfig {}", path.display());
+                let file = Kubeconfig::read_from(path).with_context(cannot)?;
+                let options = KubeConfigOptions::default();
+                (Config::from_custom_kubeconfig(file, &options).await).with_context(cannot)
+            }
+            Self::ServiceAccount => {
+                // With URLs of our own, the environment need not name the API server.
+                let config = match has_urls {
+                    true => Config::incluster_dns(),
+                    false => Config::incluster_env(),
+                };
+                config.context(
+                    "no way to reach an API server: pass --kubeconfig FILE, or --manifests PATH \
+                     to work from files, or run in a pod with a service account",
+                )
+            }
+        }
+    }
+}
+
+pub struct Api {
+    credentials: Credentials,
+    /// Empty means the one that the credentials name.
+    urls: Vec<Uri>,
+    current: Mutex<Connection>,
+}
+
+/// A client for one address. Clones share its sockets.
+#[derive(Clone)]
+pub struct Connection {
+    client: Client,
+    pub url: Uri,
+    turn: usize,
+}
+
+impl Api {
+    pub async fn new(credentials: Credentials, urls: &[String]) -> anyhow::Result<Self> {
+        let urls: Vec<_> = urls
+            .iter()
+            .map(|url| parse_url(url))
+            .collect::<Result<_, _>>()?;
+        let config = credentials.load(!urls.is_empty()).await?;
+        if config.proxy_url.is_some() {
+            tracing::info!("a proxy is configured, but Fairlead dials the API server directly");
+        }
+        Ok(Self {
+            current: Mutex::new(Connection::new(config, &urls, 0)?),
+            credentials,
+            urls,
+        })
+    }
+
+    /// Its credentials never load, so it keeps this client.
+    #[cfg(test)]
+    pub fn with_client(client: Client) -> Self {
+        let (url, turn) = (Uri::from_static("https://api.test"), 0);
+        Self {
+            credentials: Credentials::Kubeconfig(PathBuf::new()),
+            urls: Vec::new(),
+            current: Mutex::new(Connection { client, url, turn }),
+        }
+    }
+
+    pub fn address_count(&self) -> usize {
+        self.urls.len().max(1)
+    }
+
+    pub async fn connection(&self) -> Connection {
+        self.current.lock().await.clone()
+    }
+
+    /// Moves on to the next address, unless another caller already has. The credentials are read
+    /// again too, in case they were rotated, and pooled sockets are left behind.
+    pub async fn give_up_on(&self, failed: &Connection) {
+        let mut current = self.current.lock().await;
+        if current.turn != failed.turn {
+            return;
+        }
+        let config = self.credentials.load(!self.urls.is_empty()).await;
+        match config.and_then(|config| Connection::new(config, &self.urls, failed.turn + 1)) {
+            Ok(next) => *current = next,
+            Err(error) => tracing::debug!("keeping the credentials in use: {error:#}"),
+        }
+    }
+}
+
+fn parse_url(text: &str) -> anyhow::Result<Uri> {
+    let wrong = || format!("--api-server {text:?} is not a URL like https://10.0.0.1:6443");
+    let url: Uri = text.parse().with_context(wrong)?;
+    ensure!(matches!(url.scheme_str(), Some("http" | "https")), wrong());
+    Ok(url)
+}
+
+impl Connection {
+    /// kube's own stack, less its retries and its log line for every failure, plus keepalives.
+    fn new(mut config: Config, urls: &[Uri], turn: usize) -> anyhow::Result<Self> {
+        if let Some(index) = turn.checked_rem(urls.len()) {
+            config.cluster_url = urls[index].clone();
+        }
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        tcp.set_keepalive(Some(PROBE_AFTER));
+        tcp.set_keepalive_interval(Some(PROBE_EVERY));
+        tcp.set_tcp_user_timeout(Some(DEAD_AFTER));
+        let tls = (config.rustls_https_connector_with_connector(tcp))
+            .context("cannot use the certificates for the API server")?;
+        let http = legacy::Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(Duration::from_secs(10))
+            .build::<_, Body>(tls);
+        let unusable = "cannot use the credentials for the API server";
+        let service = ServiceBuilder::new()
+            .layer(config.base_uri_layer())
+            .option_layer(config.auth_layer().context(unusable)?)
+            .layer(config.extra_headers_layer().context(unusable)?)
+            .map_err(BoxError::from)
+            .service(http);
+        Ok(Self {
+            client: Client::new(service, config.default_namespace),
+            url: config.cluster_url,
+            turn,
+        })
+    }
+
+    /// The body of a successful answer.
+    pub async fn send(&self, request: Builder, body: Vec<u8>) -> Result<Body, Failure> {
+        let request = request
+            .header(ACCEPT, "application/json")
+            .header(USER_AGENT, concat!("fairlead/", env!("CARGO_PKG_VERSION")))
+            .body(body.into())
+            .map_err(Failure::broken)?;
+        let response = self.client.send(request).await.map_err(Failure::broken)?;
+        if response.status().is_success() {
+            return Ok(response.into_body());
+        }
+        Err(refusal(response).await)
+    }
+}
+
+async fn refusal(response: Response<Body>) -> Failure {
+    let (head, body) = response.into_parts();
+    let body = Limited::new(body, LONGEST_REFUSAL).collect().await;
+    let body = body.map(|body| body.to_bytes()).unwrap_or_default();
+    let status: Status = serde_json::from_slice(&body).unwrap_or_default();
+    let seconds = head.headers.get(RETRY_AFTER);
+    let seconds = seconds.and_then(|value| value.to_str().ok()?.parse().ok());
+    Failure::Refused {
+        code: head.status.as_u16(),
+        message: status.message,
+        retry_after: seconds.map(Duration::from_secs),
+    }
+}

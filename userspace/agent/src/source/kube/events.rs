@@ -1,0 +1,112 @@
+//! Warnings about Services, where their owners look: `kubectl describe`.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fairlead_model::objects::ObjectKey;
+use hyper::Request;
+use hyper::header::CONTENT_TYPE;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use siphasher::sip::SipHasher13;
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+
+use super::api::Api;
+use super::failure::Failure;
+
+const QUEUE: usize = 256;
+const SPACING: Duration = Duration::from_millis(200);
+const ATTEMPTS: u32 = 4;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+pub struct Event {
+    pub service: ObjectKey,
+    pub uid: Option<Box<str>>,
+    pub reason: &'static str,
+    /// Nodes that give the same message share one Event.
+    pub message: String,
+}
+
+/// A cheap handle that never waits. The default, for `--manifests`, publishes nothing.
+#[derive(Clone, Default)]
+pub struct Events(Option<mpsc::Sender<Event>>);
+
+impl Events {
+    pub(super) fn spawn(api: Arc<Api>, node: String) -> Self {
+        let (events, mut queue) = mpsc::channel::<Event>(QUEUE);
+        tokio::spawn(async move {
+            let mut has_complained = false;
+            while let Some(event) = queue.recv().await {
+                let outcome = event.deliver(&api, &node).await;
+                if let Err(problem) = &outcome
+                    && !has_complained
+                {
+                    tracing::warn!("cannot write an Event on {}: {problem}", event.service);
+                }
+                has_complained = outcome.is_err();
+                sleep(SPACING).await;
+            }
+        });
+        Self(Some(events))
+    }
+
+    /// Events are a courtesy: the caller logs the same, and a flood of them is dropped.
+    pub fn publish(&self, event: Event) {
+        if let Some(queue) = &self.0 {
+            let _ = queue.try_send(event);
+        }
+    }
+}
+
+impl Event {
+    async fn deliver(&self, api: &Api, node: &str) -> Result<(), String> {
+        let path = format!("/api/v1/namespaces/{}/events", self.service.namespace);
+        let body = self.to_json(node).to_string();
+        let mut attempt = 1;
+        loop {
+            let via = api.connection().await;
+            let request = Request::post(&path).header(CONTENT_TYPE, "application/json");
+            let sent = timeout(PATIENCE, via.send(request, body.clone().into())).await;
+            match sent.map_err(Failure::timed_out).flatten() {
+                Ok(_) | Err(Failure::Refused { code: 409, .. }) => return Ok(()),
+                Err(failure) if attempt < ATTEMPTS && failure.calls_for_new_connection() => {}
+                Err(failure) => return Err(failure.explain(&via.url)),
+            }
+            sleep(Duration::from_secs(1 << attempt)).await;
+            attempt += 1;
+        }
+    }
+
+    fn to_json(&self, node: &str) -> Value {
+        let ObjectKey { namespace, name } = &self.service;
+        // Every node sees the same conflict. With the same name, only the first one's is stored.
+        let mut hasher = SipHasher13::new();
+        (&self.uid, self.reason, &self.message).hash(&mut hasher);
+        let now = format!("{:.0}", Timestamp::now());
+        json!({
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {
+                "namespace": namespace,
+                "name": format!("{name}.{:016x}", hasher.finish()),
+            },
+            "involvedObject": {
+                "apiVersion": "v1",
+                "kind": "Service",
+                "namespace": namespace,
+                "name": name,
+                "uid": self.uid,
+            },
+            "type": "Warning",
+            "reason": self.reason,
+            "message": self.message,
+            "source": { "component": "fairlead", "host": node },
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        })
+    }
+}

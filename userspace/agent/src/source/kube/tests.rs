@@ -1,0 +1,203 @@
+//! The watch protocol, against a scripted server in this process.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bytes::Bytes;
+use fairlead_model::objects::ObjectKey;
+use http_body_util::StreamBody;
+use hyper::body::Frame;
+use hyper::{Request, Response};
+use kube::client::Body;
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, oneshot};
+
+use super::*;
+
+struct Script {
+    api: Arc<Api>,
+    requests: mpsc::UnboundedReceiver<(Request<Body>, oneshot::Sender<(u16, String)>)>,
+    health: Health,
+}
+
+impl Script {
+    fn new() -> Self {
+        let (asked, requests) = mpsc::unbounded_channel();
+        let service = tower::service_fn(move |request| {
+            let (answer, answered) = oneshot::channel::<(u16, String)>();
+            let _ = asked.send((request, answer));
+            async move {
+                let (status, text) = answered.await?;
+                // In small pieces, which split events anywhere.
+                let piece = |bytes| Ok::<_, Infallible>(Frame::data(Bytes::copy_from_slice(bytes)));
+                let pieces = Vec::from_iter(text.as_bytes().chunks(7).map(piece));
+                let body = StreamBody::new(futures::stream::iter(pieces));
+                Ok::<_, tower::BoxError>(Response::builder().status(status).body(body)?)
+            }
+        });
+        Self {
+            api: Arc::new(Api::with_client(kube::Client::new(service, "default"))),
+            requests,
+            health: Health::new(Duration::from_secs(30)),
+        }
+    }
+
+    fn watch(&self, kind: Kind) -> mpsc::Receiver<Update> {
+        let (updates, received) = mpsc::channel(16);
+        let watcher = Watcher {
+            kind,
+            selector: None,
+            api: self.api.clone(),
+            outage: Arc::new(Outage::new(self.health.clone())),
+            updates,
+            metrics: Metrics::default(),
+        };
+        tokio::spawn(watcher.run());
+        received
+    }
+
+    /// Waits for a request whose URL ends like this, answers it, and returns its body.
+    async fn answer(&mut self, url_end: &str, status: u16, lines: &[Value]) -> Bytes {
+        let next = tokio::time::timeout(Duration::from_secs(60), self.requests.recv());
+        let (request, answer) = next.await.unwrap().unwrap();
+        let url = request.uri().to_string();
+        assert!(url.ends_with(url_end), "{url} should end with {url_end}");
+        let text = lines.iter().map(|line| format!("{line}\n")).collect();
+        answer.send((status, text)).unwrap();
+        request.into_body().collect_bytes().await.unwrap()
+    }
+}
+
+const LIST: &str = "?limit=500";
+
+fn service(name: &str, version: &str) -> Value {
+    json!({"metadata": {"namespace": "ns", "name": name, "resourceVersion": version}})
+}
+
+fn undecodable(name: &str, version: &str) -> Value {
+    let mut service = service(name, version);
+    service["spec"] = json!({"ports": "many"});
+    service
+}
+
+fn page(version: &str, next: &str, items: &[Value]) -> [Value; 1] {
+    [json!({"metadata": {"resourceVersion": version, "continue": next}, "items": items})]
+}
+
+fn event(kind: &str, object: Value) -> Value {
+    json!({"type": kind, "object": object})
+}
+
+async fn next(updates: &mut mpsc::Receiver<Update>) -> String {
+    match updates.recv().await.unwrap() {
+        Update::Apply(object) => format!("+{}", object.key()),
+        Update::Delete(_, key) => format!("-{key}"),
+        Update::Replace {
+            objects,
+            unreadable,
+            ..
+        } => {
+            let good = objects.iter().map(|it| it.key().to_string());
+            let bad = unreadable.iter().map(|(_, key)| format!("?{key}"));
+            format!("[{}]", Vec::from_iter(good.chain(bad)).join(" "))
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_list_arrives_whole_or_not_at_all() {
+    let mut server = Script::new();
+    let mut updates = server.watch(Kind::Service);
+    server
+        .answer(LIST, 200, &page("1", "a b", &[service("lost", "1")]))
+        .await;
+    server.answer("continue=a+b", 410, &[]).await;
+    server.answer(LIST, 200, &[json!({"metadata": {}})]).await;
+    server
+        .answer(
+            LIST,
+            200,
+            &page("2", "c", &[service("a", "1"), undecodable("b", "1")]),
+        )
+        .await;
+    server
+        .answer("continue=c", 200, &page("2", "", &[service("c", "1")]))
+        .await;
+    assert_eq!(next(&mut updates).await, "[ns/a ns/c ?ns/b]");
+}
+
+#[tokio::test]
+async fn a_watch_resumes_where_it_was_and_relists_when_it_cannot() {
+    let mut server = Script::new();
+    let mut updates = server.watch(Kind::Service);
+    server.answer(LIST, 200, &page("1", "", &[])).await;
+    let events = [
+        event("ADDED", undecodable("bad", "2")),
+        event("ADDED", service("a", "3")),
+        event("DELETED", undecodable("bad", "4")),
+        event("BOOKMARK", service("", "5")),
+    ];
+    server.answer("resourceVersion=1", 200, &events).await;
+    server.answer("resourceVersion=5", 429, &[]).await;
+    server.answer("resourceVersion=5", 410, &[]).await;
+    server
+        .answer(LIST, 200, &page("6", "", &[service("b", "6")]))
+        .await;
+    server
+        .answer(
+            "resourceVersion=6",
+            200,
+            &[event("ERROR", json!({"code": 410}))],
+        )
+        .await;
+    server.answer(LIST, 200, &page("7", "", &[])).await;
+    for expected in ["[]", "+ns/a", "-ns/bad", "[ns/b]", "[]"] {
+        assert_eq!(next(&mut updates).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_lasting_refusal_is_one_problem_with_its_remedy() {
+    let mut server = Script::new();
+    let mut updates = server.watch(Kind::Node);
+    for _ in 0..4 {
+        server
+            .answer(LIST, 403, &[json!({"message": "nodes is forbidden"})])
+            .await;
+    }
+    let [problem] = &server.health.problems()[..] else {
+        panic!("{:?}", server.health.problems());
+    };
+    assert!(problem.contains("nodes is forbidden") && problem.contains("Allow the agent"));
+    assert!(updates.try_recv().is_err());
+}
+
+#[tokio::test]
+async fn a_cluster_without_service_cidrs_has_none() {
+    for status in [403, 404] {
+        let mut server = Script::new();
+        let mut updates = server.watch(Kind::ServiceCidr);
+        server.answer(LIST, status, &[]).await;
+        assert_eq!(next(&mut updates).await, "[]");
+    }
+}
+
+#[tokio::test]
+async fn nodes_give_the_same_warning_the_same_name() {
+    let mut server = Script::new();
+    let mut names = Vec::new();
+    for (node, message) in [("one", "taken"), ("two", "taken"), ("two", "refused")] {
+        Events::spawn(server.api.clone(), node.into()).publish(Event {
+            service: ObjectKey::new("ns", "web"),
+            uid: Some("1".into()),
+            reason: "FrontendConflict",
+            message: message.into(),
+        });
+        let body = server
+            .answer("/api/v1/namespaces/ns/events", 409, &[])
+            .await;
+        let event: Value = serde_json::from_slice(&body).unwrap();
+        names.push(event["metadata"]["name"].to_string());
+    }
+    assert!(names[0] == names[1] && names[1] != names[2], "{names:?}");
+}
