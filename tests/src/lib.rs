@@ -1,1 +1,48 @@
 //! A Kubernetes cluster in network namespaces, for Fairlead's tests, demo and benchmarks.
+//!
+//! ```text
+//! let lab = Lab::builder().nodes(2).api_server().start();
+//! let (client, web) = (lab.node(0).pod("client"), lab.node(1).pod("web"));
+//! let service = lab.service("web").backends([&web]);
+//! lab.apply_service(&service);
+//! for (family, protocol) in lab.variants() {
+//!     let reply = client.reach(protocol, service.cluster_ip(family));
+//!     assert_eq!(reply.source.ip(), client.ip(family));
+//! }
+//! ```
+//!
+//! Whatever goes wrong panics with its cause, and a lab that a panic drops prints its logs.
+//! The product is driven from outside only, through its binaries.
+
+pub mod addresses;
+mod builder;
+mod client;
+mod cni;
+mod control_plane;
+mod daemon;
+mod host;
+mod lab;
+mod namespace;
+mod node;
+mod objects;
+mod pod;
+pub mod programs;
+mod scratch;
+mod server;
+mod service;
+mod wait;
+mod wiring;
+
+pub use addresses::Family;
+pub use builder::{Builder, DataPlane, ReferencePlugin};
+pub use client::{Connection, Outcome, Protocol, Reply};
+pub use control_plane::ControlPlane;
+pub use daemon::Daemon;
+pub use host::{Host, HttpResponse};
+pub use lab::Lab;
+pub use namespace::Namespace;
+pub use node::Node;
+pub use pod::{POD_PORT, Pod, Sandbox};
+pub use server::Server;
+pub use service::{Endpoint, SERVICE_PORT, Service};
+pub use wait::{deadline, eventually, in_parallel, patiently, wait_until};
