@@ -38,6 +38,11 @@ slots! {
         StaleFlowsV4 = 6, "stale_flows_ipv4";
         StaleFlowsV6 = 7, "stale_flows_ipv6";
         FragmentsParked = 8, "fragments_parked";
+        /// Verdicts of a pod's rules, other than denials: those are drops.
+        PolicyAllowed = 9, "policy_allowed";
+        PolicyAudited = 10, "policy_audited";
+        /// Events for which the ring buffer had no room.
+        EventsLost = 11, "events_lost";
     }
 }
 
@@ -81,5 +86,9 @@ slots! {
         NoFlow = 19, "no_flow";
         /// A pod sent multicast, broadcast or a frame that is neither IP nor ARP.
         NotUnicast = 20, "not_unicast";
+        /// The client's rules deny the connection.
+        EgressPolicy = 21, "egress_policy";
+        /// The server's rules deny the connection.
+        IngressPolicy = 22, "ingress_policy";
     }
 }

@@ -9,14 +9,17 @@
 
 mod address;
 mod counter;
+mod event;
 mod flow;
 pub mod maps;
 mod newtype;
 mod node;
+mod policy;
 mod service;
 
 pub use address::{Addr, Address, Mac, Port, Protocol, V4, V6};
 pub use counter::{Counter, DropReason};
+pub use event::{Event, EventFlags};
 pub use flow::{
     Exit, Flow, FlowFlags, FlowKey, FlowState, Fragment, FragmentKey, Hop, PARKED_BYTES,
     ParkedFragment, ParkedKey, Side, Tick, Timeouts, Tuple,
@@ -25,6 +28,7 @@ pub use node::{
     Device, DeviceFlags, FamilyAddresses, Generation, HANDLED_MARK, IfIndex, LOOPBACK_SOURCE,
     Local, LocalFlags, RangeFlags, RangeKey, RuleListId, SNAT_PORTS, Settings, SettingsFlags,
 };
+pub use policy::{Origin, Peer, PeerKey, PeerSetId, Rule, RuleAction, RuleFlags, RuleKey, Ruling};
 pub use service::{
     Action, Affinity, AffinityKey, Backend, BackendKey, BackendSetId, Choice, ChoiceFlags, Client,
     Frontend, FrontendFlags, FrontendKey, Member, MemberFlags, MemberKey, Scope, ServicePortId,

@@ -21,6 +21,10 @@ pub const BACKENDS: &str = "backends";
 pub const MEMBERS: &str = "members";
 /// Trie: [`SourceRangeKey`](crate::SourceRangeKey) to a `u32` that is not read.
 pub const SOURCE_RANGES: &str = "source_ranges";
+/// Hash: [`RuleKey`](crate::RuleKey) to [`Rule`](crate::Rule).
+pub const RULES: &str = "rules";
+/// Trie: [`PeerKey`](crate::PeerKey) to [`Peer`](crate::Peer).
+pub const PEERS: &str = "peers";
 /// LRU: [`AffinityKey`](crate::AffinityKey) to [`Affinity`](crate::Affinity).
 pub const AFFINITY: &str = "affinity";
 /// Hashes of confirmed flows: [`FlowKey`](crate::FlowKey) to [`Flow`](crate::Flow).
@@ -48,6 +52,8 @@ pub const PINNED: &[&str] = &[
     BACKENDS,
     MEMBERS,
     SOURCE_RANGES,
+    RULES,
+    PEERS,
     AFFINITY,
     FLOWS_V4,
     FLOWS_V6,
@@ -59,6 +65,18 @@ pub const PINNED: &[&str] = &[
     DROPS,
 ];
 
+/// Not pinned. A ring buffer of [`Event`](crate::Event)s.
+pub const EVENTS: &str = "events";
+/// Not pinned. Array of one [`Tick`](crate::Tick): events are sent until then, so a listener that
+/// dies stops costing anything.
+pub const LISTENER: &str = "listener";
+
+/// A `u8` set at load. While it is not 0, each flow table has a second one, named with
+/// [`OTHER_PREFIX`], that is read on a miss and never added to. That lets hooks move to tables of
+/// another size one by one: first all read the new ones as their second, then all write them.
+pub const RESIZING: &str = "RESIZING";
+pub const OTHER_PREFIX: &str = "other_";
+
 pub const MAX_LOCALS: usize = 1 << 14;
 pub const MAX_DEVICES: usize = 1 << 13;
 pub const MAX_RANGES: usize = 1 << 16;
@@ -66,6 +84,8 @@ pub const MAX_FRONTENDS: usize = 1 << 19;
 pub const MAX_BACKENDS: usize = 1 << 20;
 pub const MAX_MEMBERS: usize = 1 << 18;
 pub const MAX_SOURCE_RANGES: usize = 1 << 18;
+pub const MAX_RULES: usize = 1 << 18;
+pub const MAX_PEERS: usize = 1 << 22;
 pub const MAX_AFFINITY: usize = 1 << 16;
 pub const MAX_FRAGMENTS: usize = 1 << 13;
 pub const MAX_PARKED: usize = 1 << 8;

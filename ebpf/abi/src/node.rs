@@ -113,6 +113,8 @@ flags! {
         POD = 0,
         /// An address of the node that serves NodePorts.
         NODE_PORTS = 1,
+        /// What the pod's rules deny is reported and let through.
+        AUDIT = 2,
     }
 }
 

@@ -41,6 +41,7 @@ pub struct FrontendKey {
 
 /// Where a connection comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
 pub enum Client {
     Pod,
     Node,

@@ -7,7 +7,7 @@ use crate::tables::{self, DROPS, GENERATION, SETTINGS};
 use crate::wire::{ETHER_ARP, ETHER_IPV4, ETHER_IPV6};
 use crate::work::{Notes, Place, Step, Traits};
 use crate::{Hook, Outcome, Packet, Scratch, Tables, Work};
-use crate::{answer, deliver, flows, fragment, guard, icmp, open, parse, route, track};
+use crate::{answer, deliver, flows, fragment, guard, icmp, open, parse, report, route, track};
 
 #[inline(always)]
 pub fn process<P: Packet, T: Tables>(
@@ -37,7 +37,7 @@ fn run<const N: usize, P: Packet, T: Tables>(
     work: &mut Work<N>,
 ) -> Outcome {
     if let Err(outcome) = parse::packet(packet, &mut work.packet) {
-        work.notes = Notes::NONE;
+        work.begin(tables.now());
         return match outcome {
             Outcome::Drop(_) if must_vouch(packet) => conclude(packet, tables, work, outcome),
             _ => Outcome::Pass,
@@ -64,15 +64,14 @@ fn run<const N: usize, P: Packet, T: Tables>(
                 count_forwarded::<P, T>(tables, exit, outcome);
                 return outcome;
             }
-            work.notes = Notes::NONE;
+            work.begin(now);
             return conclude(packet, tables, work, outcome);
         }
         work.own.place = Place::CONFIRMED;
     }
 
-    work.now = now;
+    work.begin(now);
     work.generation = generation;
-    work.notes = Notes::NONE;
     let (Ok(outcome) | Err(outcome)) = long_way(packet, tables, work);
     conclude(packet, tables, work, outcome)
 }
@@ -129,6 +128,7 @@ fn long_way<const N: usize, P: Packet, T: Tables>(
 
     work.own.key = work.packet.key;
     let found = flows::find(tables, &mut work.own);
+    work.notes = work.notes.with(Notes::FLOW, found);
     if P::HOOK == Hook::Xdp && found && work.own.flow.exit != Exit::NETWORK {
         return Ok(Outcome::Pass);
     }
@@ -168,8 +168,8 @@ fn conclude<const N: usize, P: Packet, T: Tables>(
 ) -> Outcome {
     let Outcome::Drop(reason) = outcome else {
         count_forwarded::<P, T>(tables, work.own.flow.exit, outcome);
-        if work.notes.has(Notes::OPENED) {
-            tables.report(P::HOOK, work, outcome);
+        if work.notes.has(Notes::OPENED) || work.egress.audited | work.ingress.audited != 0 {
+            report::decision(packet, tables, work, outcome);
         }
         return outcome;
     };
@@ -178,7 +178,7 @@ fn conclude<const N: usize, P: Packet, T: Tables>(
         return Outcome::Pass;
     }
     tables::add_one(tables, DROPS, reason as u8);
-    tables.report(P::HOOK, work, outcome);
+    report::decision(packet, tables, work, outcome);
     if P::HOOK != Hook::Xdp && answered && answer::send(packet, work, reason) {
         return Outcome::Redirected;
     }

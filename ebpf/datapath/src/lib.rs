@@ -19,6 +19,8 @@ mod icmp;
 mod open;
 mod packet;
 mod parse;
+mod policy;
+mod report;
 mod rewrite;
 mod route;
 mod sctp;
@@ -31,4 +33,6 @@ mod work;
 pub use dispatch::process;
 pub use packet::{ChecksumChange, Hook, NextHop, Packet, Redirect, RouteQuery, Routed, Sum};
 pub use tables::{Insert, Table, TableId, Tables};
-pub use work::{Outcome, Scratch, Work};
+pub use work::{Outcome, Scratch};
+
+use work::Work;

@@ -13,7 +13,7 @@ use fairlead_abi::{
 use crate::dispatch::{must_vouch, without_flow};
 use crate::tables::{DEVICES, LOCALS};
 use crate::work::{Notes, Place, Step, Traits, ensure};
-use crate::{Hook, Outcome, Packet, Tables, Work, flows, guard, route, service, track};
+use crate::{Hook, Outcome, Packet, Tables, Work, flows, guard, policy, route, service, track};
 
 /// Packets that only make sense within a flow.
 const NEVER_FIRST: Traits =
@@ -30,6 +30,7 @@ pub fn decide<const N: usize, P: Packet, T: Tables>(
     begin(packet, work);
 
     let is_service = may_balance(packet, work) && service::find(tables, work);
+    work.notes = work.notes.with(Notes::FRONTEND, is_service) | Notes::FLOW;
     if work.packet.traits.has(NEVER_FIRST) {
         let reason = DropReason::NoFlow;
         return Err(if is_service {
@@ -50,6 +51,7 @@ pub fn decide<const N: usize, P: Packet, T: Tables>(
         _ => steer(packet, tables, work)?,
     }
     guard::not_into_tunnel::<N, P, T>(tables, work)?;
+    policy::judge(tables, work)?;
     route::refresh(packet, tables, work).or_else(|outcome| match outcome {
         // XDP leaves this packet to TC, which must find the backend already chosen.
         Outcome::Pass => Ok(()),

@@ -84,6 +84,8 @@ pub fn balance<const N: usize, P: Packet, T: Tables>(
     }
     let client = client(packet, tables, work);
     work.choice = work.frontend.choice(client);
+    work.client = client as u8;
+    work.note(Notes::CHOICE);
     match work.choice.action {
         Action::FORWARD => {}
         Action::REJECT if work.keys.frontend.port == Port::NONE => {

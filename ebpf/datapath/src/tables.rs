@@ -4,12 +4,11 @@ use core::marker::PhantomData;
 
 use bytemuck::Pod;
 use fairlead_abi::{
-    Address, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Flow, FlowKey, Fragment,
-    FragmentKey, Frontend, FrontendKey, Generation, IfIndex, Local, Member, MemberKey,
-    ParkedFragment, ParkedKey, RangeFlags, RangeKey, Settings, SourceRangeKey, Tick, V4,
+    Address, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Event, Flow, FlowKey,
+    Fragment, FragmentKey, Frontend, FrontendKey, Generation, IfIndex, Local, Member, MemberKey,
+    ParkedFragment, ParkedKey, Peer, PeerKey, RangeFlags, RangeKey, Rule, RuleKey, Settings,
+    SourceRangeKey, Tick, V4,
 };
-
-use crate::{Hook, Outcome, Work};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TableId {
@@ -22,6 +21,8 @@ pub enum TableId {
     Backends,
     Members,
     SourceRanges,
+    Rules,
+    Peers,
     Affinity,
     FlowsV4,
     FlowsV6,
@@ -31,6 +32,7 @@ pub enum TableId {
     Parked,
     Counters,
     Drops,
+    Listener,
 }
 
 /// A map, with the types of its keys and values.
@@ -57,6 +59,9 @@ pub const FRONTENDS: Table<FrontendKey, Frontend> = Table::new(TableId::Frontend
 pub const BACKENDS: Table<BackendKey, Backend> = Table::new(TableId::Backends);
 pub const MEMBERS: Table<MemberKey, Member> = Table::new(TableId::Members);
 pub const SOURCE_RANGES: Table<SourceRangeKey, u32> = Table::new(TableId::SourceRanges);
+pub const RULES: Table<RuleKey, Rule> = Table::new(TableId::Rules);
+pub const PEERS: Table<PeerKey, Peer> = Table::new(TableId::Peers);
+pub const LISTENER: Table<u32, Tick> = Table::new(TableId::Listener);
 pub const AFFINITY: Table<AffinityKey, Affinity> = Table::new(TableId::Affinity);
 pub const FRAGMENTS: Table<FragmentKey, Fragment> = Table::new(TableId::Fragments);
 pub const PARKED: Table<ParkedKey, ParkedFragment> = Table::new(TableId::Parked);
@@ -103,10 +108,12 @@ pub trait Tables {
     fn now(&mut self) -> Tick;
     fn random(&mut self) -> u32;
     /// Calls `step` with `0..times` until it returns false. The verifier checks `step` once, not
-    /// once a turn, so whatever it changes must be in [`Work`].
+    /// once a turn, so whatever it changes must be in the scratch.
     fn repeat(&mut self, times: u32, step: impl FnMut(&mut Self, u32) -> bool);
-    /// Tells whoever listens of a new flow or a drop.
-    fn report<const N: usize>(&mut self, hook: Hook, work: &Work<N>, outcome: Outcome);
+    /// Sends an event to the agent, if there is room.
+    fn publish(&mut self, event: &Event) -> bool;
+    fn is_logging(&self) -> bool;
+    fn log(&mut self, event: &Event);
 
     #[inline(always)]
     fn count(&mut self, counter: Counter) {

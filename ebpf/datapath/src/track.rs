@@ -6,7 +6,7 @@ use fairlead_abi::{
 
 use crate::wire::Tcp;
 use crate::work::{Headers, Step, Traits, ensure};
-use crate::{Hook, Packet, Tables, Work, flows, route, service};
+use crate::{Hook, Packet, Tables, Work, flows, policy, route, service};
 
 pub const CHANGES_STATE: Traits =
     Traits(Traits::OPENS.0 | Traits::ACCEPTS.0 | Traits::FINISHES.0 | Traits::ABORTS.0);
@@ -98,6 +98,9 @@ pub fn resume<const N: usize, P: Packet, T: Tables>(
     if over {
         flows::remove(tables, &mut work.own);
         flows::remove(tables, &mut work.twin);
+    } else if work.own.flow.generation != work.generation {
+        // A denied flow stays, so that its server's packets cannot open it again from their end.
+        policy::judge(tables, work)?;
     }
     work.own.flow.generation = work.generation;
     Ok(())
@@ -111,7 +114,8 @@ fn is_new_connection<const N: usize>(work: &Work<N>) -> bool {
     }
     if flow.flags.has(FlowFlags::REPLY) {
         // Both ends dialling at once is one connection.
-        return !matches!(flow.state, FlowState::OPENING | FlowState::ANSWERED);
+        let dialling = matches!(flow.state, FlowState::OPENING | FlowState::ANSWERED);
+        return !(dialling && work.twin.flow.flags.has(FlowFlags::SYNCHRONIZED));
     }
     let retransmitted = flow.flags.has(FlowFlags::SYNCHRONIZED)
         && flow.sequence == initial_sequence(&work.packet)

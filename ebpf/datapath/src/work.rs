@@ -3,8 +3,8 @@
 
 use bytemuck::Zeroable;
 use fairlead_abi::{
-    Affinity, AffinityKey, Backend, Choice, DropReason, Flow, FlowKey, Fragment, Frontend,
-    FrontendKey, Generation, MemberKey, ParkedFragment, ParkedKey, RangeKey, Settings,
+    Affinity, AffinityKey, Backend, Choice, DropReason, Event, Flow, FlowKey, Fragment, Frontend,
+    FrontendKey, Generation, MemberKey, ParkedFragment, ParkedKey, RangeKey, Ruling, Settings,
     SourceRangeKey, Tick, V4, V6, flags,
 };
 
@@ -114,6 +114,10 @@ flags! {
         CLAIMED = 3,
         /// That lookup found the MACs and the MTU too.
         NEIGHBOUR_KNOWN = 4,
+        /// `frontend`, `choice` and `own.flow` are about this packet.
+        FRONTEND = 5,
+        CHOICE = 6,
+        FLOW = 7,
     }
 }
 
@@ -134,47 +138,49 @@ pub const NUDGE_SLOTS: usize = 256;
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
 pub struct Work<const N: usize> {
-    pub(crate) packet: Headers<N>,
-    pub(crate) now: Tick,
-    pub(crate) generation: Generation,
-    pub(crate) notes: Notes,
-    pub(crate) own: Half<N>,
-    pub(crate) twin: Half<N>,
+    pub packet: Headers<N>,
+    pub now: Tick,
+    pub generation: Generation,
+    pub notes: Notes,
+    pub own: Half<N>,
+    pub twin: Half<N>,
     /// Whatever else holds a key that we want.
-    pub(crate) rival: Half<N>,
-    pub(crate) settings: Settings,
-    pub(crate) keys: Keys,
-    pub(crate) frontend: Frontend,
-    pub(crate) choice: Choice,
-    pub(crate) backend: Backend,
-    pub(crate) affinity: Affinity,
-    pub(crate) route: RouteQuery,
-    pub(crate) next_hop: NextHop,
-    pub(crate) quoted: Headers<N>,
-    pub(crate) quote_change: crate::checksum::Total,
-    pub(crate) fragment: Fragment,
-    pub(crate) crc: crate::sctp::Product,
-    pub(crate) answer: Answer,
+    pub rival: Half<N>,
+    pub settings: Settings,
+    pub keys: Keys,
+    pub frontend: Frontend,
+    pub choice: Choice,
+    pub client: u8,
+    pub backend: Backend,
+    pub affinity: Affinity,
+    pub route: RouteQuery,
+    pub next_hop: NextHop,
+    pub walk: crate::policy::Walk,
+    pub egress: Ruling,
+    pub ingress: Ruling,
+    pub event: Event,
+    pub quoted: Headers<N>,
+    pub quote_change: crate::checksum::Total,
+    pub fragment: Fragment,
+    pub crc: crate::sctp::Product,
+    pub answer: Answer,
     /// The one field that outlives a packet.
-    pub(crate) nudged: [Tick; NUDGE_SLOTS],
-    pub(crate) parking: ParkedFragment,
+    pub nudged: [Tick; NUDGE_SLOTS],
+    pub parking: ParkedFragment,
 }
 
 impl<const N: usize> Work<N> {
-    /// The packet as it arrived.
+    /// Forgets what the last packet left that a report would show.
     #[inline(always)]
-    pub fn key(&self) -> &FlowKey<N> {
-        &self.packet.key
-    }
-
-    /// The flow that this packet opened, if it did.
-    #[inline(always)]
-    pub fn opened(&self) -> Option<&Flow<N>> {
-        self.notes.has(Notes::OPENED).then_some(&self.own.flow)
+    pub fn begin(&mut self, now: Tick) {
+        self.now = now;
+        self.notes = Notes::NONE;
+        self.egress = Ruling::zeroed();
+        self.ingress = Ruling::zeroed();
     }
 
     #[inline(always)]
-    pub(crate) fn note(&mut self, note: Notes) {
+    pub fn note(&mut self, note: Notes) {
         self.notes = self.notes | note;
     }
 }

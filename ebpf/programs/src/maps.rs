@@ -3,14 +3,15 @@
 use core::ffi::c_void;
 use core::ptr;
 
+use aya_ebpf::Global;
 use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST};
-use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray};
+use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::btf_map;
 use bytemuck::Pod;
 use fairlead_abi::maps::*;
 use fairlead_abi::*;
-use fairlead_datapath::{Hook, Insert, Outcome, Scratch, Table, TableId, Tables, Work};
+use fairlead_datapath::{Insert, Scratch, Table, TableId, Tables};
 
 type Growing<K, V, const MAX: usize> = HashMap<K, V, MAX, { BPF_F_NO_PREALLOC as usize }>;
 /// A trie's key, less the prefix length that aya puts in front.
@@ -49,6 +50,8 @@ maps! {
     Backends: backends: Growing<BackendKey, Backend, MAX_BACKENDS>;
     Members: members: Growing<MemberKey, Member, MAX_MEMBERS>;
     SourceRanges: source_ranges: LpmTrie<TrieData<{ size_of::<SourceRangeKey>() - 4 }>, u32, MAX_SOURCE_RANGES>;
+    Rules: rules: Growing<RuleKey, Rule, MAX_RULES>;
+    Peers: peers: LpmTrie<TrieData<{ size_of::<PeerKey>() - 4 }>, Peer, MAX_PEERS>;
     Affinity: affinity: LruHashMap<AffinityKey, Affinity, MAX_AFFINITY>;
     FlowsV4: flows_v4: Growing<FlowKey<V4>, Flow<V4>, SET_BY_LOADER>;
     FlowsV6: flows_v6: Growing<FlowKey<V6>, Flow<V6>, SET_BY_LOADER>;
@@ -58,6 +61,36 @@ maps! {
     Parked: parked: LruHashMap<ParkedKey, ParkedFragment, MAX_PARKED>;
     Counters: counters: PerCpuArray<u64, COUNTER_SLOTS>;
     Drops: drops: PerCpuArray<u64, COUNTER_SLOTS>;
+    Listener: listener: Array<Tick, 1>;
+}
+
+#[btf_map(name = "events")]
+static EVENT_RING: RingBuf<Event, { 1 << 20 }> = RingBuf::new();
+
+// SAFETY: nothing else has the name, by which the loader sets it.
+#[unsafe(export_name = "RESIZING")]
+static IS_RESIZING: Global<u8> = Global::new(0);
+
+#[btf_map(name = "other_flows_v4")]
+static OTHER_FLOWS_V4: Growing<FlowKey<V4>, Flow<V4>, 1> = Growing::new();
+#[btf_map(name = "other_flows_v6")]
+static OTHER_FLOWS_V6: Growing<FlowKey<V6>, Flow<V6>, 1> = Growing::new();
+#[btf_map(name = "other_pending_v4")]
+static OTHER_PENDING_V4: LruHashMap<FlowKey<V4>, Flow<V4>, 1> = LruHashMap::new();
+#[btf_map(name = "other_pending_v6")]
+static OTHER_PENDING_V6: LruHashMap<FlowKey<V6>, Flow<V6>, 1> = LruHashMap::new();
+
+/// A flow table's second table, during a resize. Otherwise the verifier removes its uses.
+#[inline(always)]
+fn other_map(id: TableId) -> Option<*mut c_void> {
+    let other: *const c_void = match id {
+        TableId::FlowsV4 => ptr::from_ref(&OTHER_FLOWS_V4).cast(),
+        TableId::FlowsV6 => ptr::from_ref(&OTHER_FLOWS_V6).cast(),
+        TableId::PendingV4 => ptr::from_ref(&OTHER_PENDING_V4).cast(),
+        TableId::PendingV6 => ptr::from_ref(&OTHER_PENDING_V6).cast(),
+        _ => return None,
+    };
+    (IS_RESIZING.load() != 0).then_some(other.cast_mut())
 }
 
 /// Not pinned: its layout belongs to this build.
@@ -75,16 +108,30 @@ pub fn scratch() -> Option<&'static mut Scratch> {
 
 pub struct Maps;
 
+#[inline(always)]
+fn look_up<K>(map: *mut c_void, key: &K) -> *mut c_void {
+    // SAFETY: the verifier checks the key's size.
+    unsafe { helpers::bpf_map_lookup_elem(map, ptr::from_ref(key).cast()) }
+}
+
+#[inline(always)]
+fn delete<K>(map: *mut c_void, key: &K) {
+    // SAFETY: the verifier checks the key's size.
+    unsafe { helpers::bpf_map_delete_elem(map, ptr::from_ref(key).cast()) };
+}
+
 impl Tables for Maps {
     #[inline(always)]
     fn get<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) -> Option<&mut V> {
-        // SAFETY: the verifier checks the key's size and every access to the value. Values are
-        // plain data, so a write from another CPU can make one stale but never invalid.
-        unsafe {
-            helpers::bpf_map_lookup_elem(map(table.id()), ptr::from_ref(key).cast())
-                .cast::<V>()
-                .as_mut()
+        let mut value = look_up(map(table.id()), key);
+        if value.is_null()
+            && let Some(other) = other_map(table.id())
+        {
+            value = look_up(other, key);
         }
+        // SAFETY: the verifier checks every access to the value. Values are plain data, so a
+        // write from another CPU can make one stale but never invalid.
+        unsafe { value.cast::<V>().as_mut() }
     }
 
     #[inline(always)]
@@ -95,11 +142,11 @@ impl Tables for Maps {
         value: &V,
         how: Insert,
     ) -> bool {
-        let flags = if how == Insert::IfAbsent {
-            BPF_NOEXIST
-        } else {
-            BPF_ANY
-        };
+        let if_absent = how == Insert::IfAbsent;
+        if if_absent && other_map(table.id()).is_some_and(|other| !look_up(other, key).is_null()) {
+            return false;
+        }
+        let flags = if if_absent { BPF_NOEXIST } else { BPF_ANY };
         let (key, value) = (ptr::from_ref(key).cast(), ptr::from_ref(value).cast());
         // SAFETY: the verifier checks both sizes.
         let result =
@@ -110,8 +157,10 @@ impl Tables for Maps {
 
     #[inline(always)]
     fn remove<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) {
-        // SAFETY: the verifier checks the key's size.
-        unsafe { helpers::bpf_map_delete_elem(map(table.id()), ptr::from_ref(key).cast()) };
+        if let Some(other) = other_map(table.id()) {
+            delete(other, key);
+        }
+        delete(map(table.id()), key);
     }
 
     #[inline(always)]
@@ -132,8 +181,18 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
-    fn report<const N: usize>(&mut self, hook: Hook, work: &Work<N>, outcome: Outcome) {
-        crate::log::decision(hook, work, outcome);
+    fn publish(&mut self, event: &Event) -> bool {
+        EVENT_RING.output(event, 0).is_ok()
+    }
+
+    #[inline(always)]
+    fn is_logging(&self) -> bool {
+        crate::log::is_on()
+    }
+
+    #[inline(always)]
+    fn log(&mut self, event: &Event) {
+        crate::log::event(event);
     }
 }
 

@@ -8,8 +8,8 @@ use bytemuck::Pod;
 use fairlead_abi::{
     Address, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, DropReason, Flow,
     FlowKey, Fragment, FragmentKey, Frontend, FrontendKey, Generation, IfIndex, Local, Member,
-    MemberKey, ParkedFragment, ParkedKey, RangeFlags, RangeKey, Settings, SourceRangeKey, V4, V6,
-    maps as names,
+    MemberKey, ParkedFragment, ParkedKey, Peer, PeerKey, RangeFlags, RangeKey, Rule, RuleKey,
+    Settings, SourceRangeKey, V4, V6, maps as names,
 };
 
 use crate::bpf::{Layout, Map, MapKind};
@@ -65,6 +65,8 @@ pub struct Maps {
     pub backends: Table<BackendKey, Backend>,
     pub members: Table<MemberKey, Member>,
     pub source_ranges: Table<SourceRangeKey, u32>,
+    pub rules: Table<RuleKey, Rule>,
+    pub peers: Table<PeerKey, Peer>,
     pub affinity: Table<AffinityKey, Affinity>,
     pub flows_v4: FlowTables<V4>,
     pub flows_v6: FlowTables<V6>,
@@ -99,6 +101,8 @@ impl Maps {
             backends: source.table(names::BACKENDS, MapKind::HASH)?,
             members: source.table(names::MEMBERS, MapKind::HASH)?,
             source_ranges: source.table(names::SOURCE_RANGES, MapKind::TRIE)?,
+            rules: source.table(names::RULES, MapKind::HASH)?,
+            peers: source.table(names::PEERS, MapKind::TRIE)?,
             affinity: source.table(names::AFFINITY, MapKind::LRU)?,
             flows_v4: FlowTables {
                 confirmed: source.table(names::FLOWS_V4, MapKind::HASH)?,
@@ -145,6 +149,8 @@ impl Maps {
             of(&self.backends)?,
             of(&self.members)?,
             of(&self.source_ranges)?,
+            of(&self.rules)?,
+            of(&self.peers)?,
             of(&self.affinity)?,
             of(&self.flows_v4.confirmed)?,
             of(&self.flows_v6.confirmed)?,

@@ -1,0 +1,48 @@
+//! What the programs tell the agent of new flows and drops. The ring buffer is not pinned, so
+//! this layout belongs to one build.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::newtype::flags;
+use crate::{
+    Choice, Exit, FlowFlags, FrontendKey, IfIndex, Protocol, Ruling, ServicePortId, Side, Tuple, V6,
+};
+
+flags! {
+    /// Which parts of an [`Event`] mean something.
+    EventFlags(u8) {
+        /// `frontend` and `service_port`.
+        FRONTEND = 0,
+        /// `choice` and `client`.
+        CHOICE = 1,
+        /// `translated`, `exit` and `flow_flags`.
+        FLOW = 2,
+        /// The packet opened that flow, and `exit_device` is its way out.
+        OPENED = 3,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Event {
+    pub service_port: ServicePortId,
+    /// The packet as it came, with widened addresses.
+    pub arrived: Tuple<V6>,
+    pub translated: Tuple<V6>,
+    pub frontend: FrontendKey,
+    pub choice: Choice,
+    pub egress: Ruling,
+    pub ingress: Ruling,
+    pub device: IfIndex,
+    pub exit_device: IfIndex,
+    pub protocol: Protocol,
+    pub side: Side,
+    pub exit: Exit,
+    pub flow_flags: FlowFlags,
+    /// A [`Client`](crate::Client).
+    pub client: u8,
+    /// A [`DropReason`](crate::DropReason), or 0 if the packet went on.
+    pub drop_reason: u8,
+    pub flags: EventFlags,
+    pub reserved: u8,
+}

@@ -1,0 +1,99 @@
+//! Network policy: ordered lists of rules over sets of addresses.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::newtype::{flags, number, sizes};
+use crate::{Address, Protocol, RuleListId};
+
+number! {
+    /// Names a set of addresses.
+    PeerSetId(u32) {
+        /// No set: every address matches.
+        ANYONE = 0,
+        /// The addresses in pod ranges that the agent knows about.
+        KNOWN = 1,
+    }
+}
+
+number! {
+    /// Names the policy and rule behind a verdict. The programs only pass it on.
+    Origin(u32) {
+        NONE = 0,
+    }
+}
+
+number! {
+    RuleAction(u8) {
+        DENY = 0,
+        ALLOW = 1,
+        /// Go on at `Rule::next`.
+        PASS = 2,
+    }
+}
+
+flags! {
+    RuleFlags(u16) {
+        /// Matches only a pod that reaches itself, through a Service.
+        ONLY_SELF = 0,
+        /// Also matches addresses in pod ranges that are not in `PeerSetId::KNOWN`.
+        UNKNOWN_PODS = 1,
+    }
+}
+
+/// A list's rules have the indexes from 0 up. Running off its end denies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct RuleKey {
+    pub list: RuleListId,
+    pub index: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Rule {
+    pub peers: PeerSetId,
+    /// The destination ports, inclusive and in host order. Not read with `Protocol::ANY`.
+    pub first_port: u16,
+    pub last_port: u16,
+    pub protocol: Protocol,
+    pub action: RuleAction,
+    pub flags: RuleFlags,
+    pub next: u32,
+    pub origin: Origin,
+}
+
+/// A key of the peers trie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct PeerKey {
+    /// 32 for the set, plus the prefix of the widened address.
+    pub prefix_bits: u32,
+    pub set: PeerSetId,
+    pub address: Address,
+}
+
+/// The longest prefix decides, so an exception is a longer prefix that is not a member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Peer {
+    /// Non-zero for a member.
+    pub member: u32,
+    /// Stands in for the rule's origin unless `NONE`: a merged rule has several.
+    pub origin: Origin,
+}
+
+/// What one pod's list said about a connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Ruling {
+    /// `OPEN` if no list was asked.
+    pub list: RuleListId,
+    pub index: u32,
+    pub origin: Origin,
+    pub action: RuleAction,
+    /// Non-zero if a denial was only reported.
+    pub audited: u8,
+    pub reserved: u16,
+}
+
+sizes!(RuleKey = 8, Rule = 20, PeerKey = 24, Peer = 8, Ruling = 16);
