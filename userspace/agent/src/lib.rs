@@ -1,6 +1,7 @@
 //! The Fairlead node agent.
 
 mod config;
+mod documents;
 pub mod health;
 pub mod http;
 pub mod logging;

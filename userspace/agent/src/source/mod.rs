@@ -2,6 +2,8 @@
 
 pub mod kube;
 
+pub mod files;
+
 use fairlead_model::objects::{Kind, Object, ObjectKey};
 
 /// The sending half of the channel to the reconcile loop.

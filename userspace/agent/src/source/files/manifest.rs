@@ -1,0 +1,111 @@
+//! The objects of one file.
+
+use std::collections::BTreeMap;
+
+use fairlead_model::objects::{Kind, Object, ObjectKey};
+
+use crate::documents::{self, Document, Fault};
+
+pub type Identity = (Kind, ObjectKey);
+
+/// Each document's fault costs memory and a log line.
+const MAX_FAULTS: usize = 200;
+
+#[derive(Debug, Default)]
+pub struct Manifest {
+    pub objects: BTreeMap<Identity, Object>,
+    pub faults: Vec<Fault>,
+}
+
+impl Manifest {
+    /// Reads a new version of a file. What a bad document held in `previous` stays.
+    pub fn parse(bytes: &[u8], previous: &Self) -> Self {
+        let mut manifest = Self::default();
+        // A document with no readable name could be any of the objects that seem to be gone.
+        let mut keep_all = false;
+        let unparsed = documents::read(bytes, |document| {
+            let outcome = match identify(&document) {
+                Ok(Some(identity)) => manifest.add(identity, &document, previous),
+                Ok(None) => Ok(()),
+                Err(message) => {
+                    keep_all = true;
+                    Err(message)
+                }
+            };
+            if let Err(message) = outcome
+                && manifest.faults.len() < MAX_FAULTS
+            {
+                manifest.faults.push(document.fault(message));
+            }
+        });
+        if keep_all || !unparsed.is_empty() {
+            for (identity, object) in &previous.objects {
+                manifest
+                    .objects
+                    .entry(identity.clone())
+                    .or_insert_with(|| object.clone());
+            }
+        }
+        manifest.faults.extend(unparsed);
+        manifest.faults.sort_by_key(|fault| fault.line);
+        manifest
+    }
+
+    fn add(&mut self, id: Identity, document: &Document, previous: &Self) -> Result<(), String> {
+        let (kind, key) = &id;
+        let old = previous.objects.get(&id);
+        match Object::decode(*kind, &document.value) {
+            Ok(new) => {
+                // An unchanged object goes on sharing its memory with the reconcile loop.
+                let object = old.filter(|old| **old == new).cloned().unwrap_or(new);
+                match self.objects.insert(id.clone(), object) {
+                    Some(_) => Err(format!("{kind} {key} is defined again; this one counts")),
+                    None => Ok(()),
+                }
+            }
+            Err(error) => {
+                if let Some(old) = old {
+                    self.objects
+                        .entry(id.clone())
+                        .or_insert_with(|| old.clone());
+                }
+                Err(format!("{kind} {key}: {error}"))
+            }
+        }
+    }
+}
+
+/// None for a kind that Fairlead does not read.
+fn identify(document: &Document) -> Result<Option<Identity>, String> {
+    let (version, name) = (document.text("apiVersion"), document.text("kind"));
+    if version.is_empty() || name.is_empty() {
+        return Err("this is no Kubernetes object: it needs apiVersion and kind".into());
+    }
+    let Some(kind) = Kind::of(version, name) else {
+        // Other groups have kinds of these names too, but a core one is a slip of the pen.
+        let group = version.split_once('/').map_or("", |(group, _)| group);
+        let meant = Kind::ALL.iter().find(|kind| {
+            kind.name().eq_ignore_ascii_case(name) && (group.is_empty() || group == kind.group())
+        });
+        return meant.map_or(Ok(None), |kind| {
+            let version = format!("{}/v1", kind.group());
+            Err(format!(
+                "write apiVersion: {} and kind: {kind}",
+                version.trim_start_matches('/')
+            ))
+        });
+    };
+    let field = |name: &str| {
+        document.value["metadata"][name]
+            .as_str()
+            .filter(|it| !it.is_empty())
+    };
+    let name = field("name").ok_or(format!("this {kind} needs a string as metadata.name"))?;
+    let key = match kind {
+        Kind::Node | Kind::ServiceCidr => ObjectKey::cluster_scoped(name.into()),
+        Kind::Service | Kind::EndpointSlice => {
+            ObjectKey::new(field("namespace").unwrap_or("default"), name)
+        }
+    };
+    Ok(Some((kind, key)))
+}

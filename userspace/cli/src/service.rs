@@ -1,0 +1,212 @@
+//! `fairlead service list` and `fairlead service show`.
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+
+use anyhow::{Result, bail};
+use fairlead_api::{
+    BackendList, Client, FrontendInfo, FrontendKind, Handling, ObjectName, PortInfo, Request,
+    Response, ServiceInfo,
+};
+
+use crate::output::{Output, Rows};
+use crate::table::Table;
+
+/// How many backends a narrow listing names.
+const FEW: usize = 3;
+
+pub fn list(agent: &Client, namespace: Option<String>, out: &mut Output) -> Result<()> {
+    out.list(services(agent, &Request::ListServices { namespace })?)
+}
+
+pub fn show(agent: &Client, name: &str, namespace: Option<&str>, out: &mut Output) -> Result<()> {
+    let (namespace, name) = name
+        .split_once('/')
+        .unwrap_or((namespace.unwrap_or("default"), name));
+    let wanted = ObjectName {
+        namespace: namespace.into(),
+        name: name.into(),
+    };
+    let found = services(agent, &Request::GetService(wanted.clone()))?
+        .next()
+        .transpose()?;
+    let Some(service) = found else {
+        bail!("this node knows no Service {wanted}: see `fairlead service list`");
+    };
+    out.one(&service, |text, _| describe(&service, text))
+}
+
+fn services(
+    agent: &Client,
+    request: &Request,
+) -> Result<impl Iterator<Item = Result<ServiceInfo>> + use<>> {
+    Ok(agent.stream(request)?.map(|response| match response? {
+        Response::Service(service) => Ok(*service),
+        _ => bail!("the agent's answer is no Service"),
+    }))
+}
+
+impl Rows for ServiceInfo {
+    fn header(wide: bool) -> Vec<&'static str> {
+        let details: &[&str] = if wide {
+            &["PORT", "POD", "NODE", "OUTSIDE"]
+        } else {
+            &[]
+        };
+        [
+            &["NAMESPACE", "NAME", "TYPE", "FRONTEND"],
+            details,
+            &["BACKENDS"],
+        ]
+        .concat()
+    }
+
+    fn rows(&self, wide: bool) -> Vec<Vec<String>> {
+        let mut rows = Vec::new();
+        for port in &self.ports {
+            for frontend in &port.frontends {
+                let mut row = vec![self.namespace.clone(), self.name.clone()];
+                row.extend([kind(frontend), address(port, frontend)]);
+                if wide {
+                    row.push(port.name.clone());
+                    row.extend(handlings(frontend));
+                }
+                row.push(backends(
+                    port,
+                    frontend,
+                    if wide { usize::MAX } else { FEW },
+                ));
+                rows.push(row);
+            }
+        }
+        if rows.is_empty() {
+            let mut row = vec![
+                self.namespace.clone(),
+                self.name.clone(),
+                self.service_type.clone(),
+            ];
+            row.resize(Self::header(wide).len(), String::new());
+            rows.push(row);
+        }
+        rows
+    }
+}
+
+fn kind(frontend: &FrontendInfo) -> String {
+    format!("{:?}", frontend.kind)
+}
+
+fn address(port: &PortInfo, frontend: &FrontendInfo) -> String {
+    format!(
+        "{}/{}",
+        SocketAddr::new(frontend.address, frontend.port),
+        port.protocol
+    )
+}
+
+fn handlings(frontend: &FrontendInfo) -> [String; 3] {
+    [frontend.from_pod, frontend.from_node, frontend.from_outside].map(|handling| match handling {
+        Handling::Forward { backends, snat } => {
+            let list = if backends == BackendList::Local {
+                "local"
+            } else {
+                "cluster"
+            };
+            format!("{list}{}", if snat { "+snat" } else { "" })
+        }
+        Handling::Drop => "drop".into(),
+        Handling::Reject => "reject".into(),
+    })
+}
+
+/// Where the clients that a frontend is meant for end up.
+fn backends(port: &PortInfo, frontend: &FrontendInfo, most: usize) -> String {
+    let handling = match frontend.kind {
+        FrontendKind::ClusterIP => frontend.from_pod,
+        _ => frontend.from_outside,
+    };
+    match handling {
+        Handling::Forward {
+            backends: BackendList::Cluster,
+            ..
+        } => joined(&port.cluster_backends, most),
+        Handling::Forward {
+            backends: BackendList::Local,
+            ..
+        } => joined(&port.local_backends, most),
+        Handling::Drop => "<drop>".into(),
+        Handling::Reject => "<reject>".into(),
+    }
+}
+
+fn joined(items: &[impl ToString], most: usize) -> String {
+    let shown: Vec<String> = items.iter().take(most).map(ToString::to_string).collect();
+    match items.len() - shown.len() {
+        0 => shown.join(","),
+        more => format!("{} + {more} more", shown.join(",")),
+    }
+}
+
+fn describe(service: &ServiceInfo, text: &mut dyn Write) -> io::Result<()> {
+    let mut table = Table::new(text, &[]);
+    table.row([
+        "Service:",
+        &format!("{}/{}", service.namespace, service.name),
+    ])?;
+    table.row(["Type:", &service.service_type])?;
+    table.row(["Internal policy:", &service.internal_traffic_policy])?;
+    table.row(["External policy:", &service.external_traffic_policy])?;
+    if let Some(seconds) = service.affinity_seconds {
+        table.row(["Affinity:", &format!("ClientIP, {seconds}s")])?;
+    }
+    if let Some(port) = service.health_check_node_port {
+        table.row(["Health check port:", &port.to_string()])?;
+    }
+    for problem in &service.problems {
+        table.row(["Problem:", problem])?;
+    }
+    table.finish()?;
+    service
+        .ports
+        .iter()
+        .try_for_each(|port| describe_port(port, text))
+}
+
+fn describe_port(port: &PortInfo, text: &mut dyn Write) -> io::Result<()> {
+    writeln!(text)?;
+    let name = if port.name.is_empty() {
+        "<unnamed>"
+    } else {
+        &port.name
+    };
+    let mut table = Table::new(text, &[]);
+    table.row([
+        "Port:",
+        &format!("{name} ({}, {})", port.protocol, port.family),
+    ])?;
+    table.row(["Selection:", &port.selection])?;
+    table.row([
+        "Cluster backends:",
+        &joined(&port.cluster_backends, usize::MAX),
+    ])?;
+    table.row(["Local backends:", &joined(&port.local_backends, usize::MAX)])?;
+    table.finish()?;
+    let mut table = Table::new(
+        text,
+        &["TYPE", "FRONTEND", "POD", "NODE", "OUTSIDE", "SOURCES"],
+    );
+    for frontend in &port.frontends {
+        let sources = match &frontend.source_ranges[..] {
+            [] => "any".into(),
+            ranges => joined(ranges, usize::MAX),
+        };
+        let start = [kind(frontend), address(port, frontend)];
+        table.row(
+            start
+                .into_iter()
+                .chain(handlings(frontend))
+                .chain([sources]),
+        )?;
+    }
+    table.finish()
+}

@@ -1,0 +1,110 @@
+//! `fairlead status`.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use fairlead_api::{Client, DatapathStatus, Status};
+
+use crate::output::Output;
+use crate::table::Table;
+
+pub fn show(agent: &Client, out: &mut Output) -> Result<()> {
+    let status = agent.status()?;
+    out.one(&status, |text, wide| {
+        summary(&status, text)?;
+        datapath(&status.datapath, text, wide)
+    })
+}
+
+fn summary(status: &Status, text: &mut dyn Write) -> io::Result<()> {
+    let state = match (status.ready, status.healthy) {
+        (false, _) => "starting: the first full state is not in the kernel yet",
+        (true, false) => "behind: a change has waited too long to reach the kernel",
+        (true, true) => "ready",
+    };
+    let ago = |seconds| format!("{} ago", age(seconds));
+    let source = match status.seconds_since_api_server_heard {
+        Some(seconds) => format!("{}, heard {}", status.source, ago(seconds)),
+        None => status.source.clone(),
+    };
+    let objects = format!(
+        "{} Services, {} EndpointSlices, {} Nodes",
+        status.objects.services, status.objects.endpoint_slices, status.objects.nodes
+    );
+    let agent = format!(
+        "{}, {} mode, up {}",
+        status.version,
+        status.mode,
+        age(status.uptime_seconds)
+    );
+    let mut table = Table::new(text, &[]);
+    table.row(["Node:", &status.node])?;
+    table.row(["State:", state])?;
+    table.row(["Agent:", &agent])?;
+    table.row(["Source:", &source])?;
+    table.row(["Objects:", &objects])?;
+    table.row([
+        "Last sync:",
+        &status.seconds_since_sync.map_or("never".into(), ago),
+    ])?;
+    for problem in &status.problems {
+        table.row(["Problem:", problem])?;
+    }
+    table.finish()
+}
+
+fn datapath(status: &DatapathStatus, text: &mut dyn Write, wide: bool) -> io::Result<()> {
+    let attachments = status.attachments.iter().map(|attached| {
+        [
+            &attached.device,
+            &attached.hook,
+            &attached.program,
+            &attached.mechanism,
+        ]
+        .map(String::clone)
+    });
+    section(
+        text,
+        ["DEVICE", "HOOK", "PROGRAM", "MECHANISM"],
+        attachments,
+    )?;
+    let maps = status.maps.iter().map(|map| {
+        let fill = format!("{}%", map.entries * 100 / map.capacity.max(1));
+        [
+            map.name.clone(),
+            map.entries.to_string(),
+            map.capacity.to_string(),
+            fill,
+        ]
+    });
+    section(text, ["MAP", "ENTRIES", "CAPACITY", "FILL"], maps)?;
+    let row = |(name, count): (&String, &u64)| [name.clone(), count.to_string()];
+    section(text, ["COUNTER", "VALUE"], status.counters.iter().map(row))?;
+    let drops = status.drops.iter().filter(|(_, count)| wide || **count > 0);
+    section(text, ["DROP REASON", "PACKETS"], drops.map(row))
+}
+
+/// A table after a blank line, or nothing if it has no rows.
+fn section<const N: usize>(
+    text: &mut dyn Write,
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut rows = rows.peekable();
+    if rows.peek().is_none() {
+        return Ok(());
+    }
+    writeln!(text)?;
+    let mut table = Table::new(text, &headings);
+    rows.try_for_each(|row| table.row(row))?;
+    table.finish()
+}
+
+fn age(seconds: u64) -> String {
+    match seconds {
+        0..120 => format!("{seconds}s"),
+        120..7200 => format!("{}m", seconds / 60),
+        7200..172_800 => format!("{}h", seconds / 3600),
+        _ => format!("{}d", seconds / 86400),
+    }
+}
