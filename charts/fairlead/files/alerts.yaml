@@ -1,0 +1,46 @@
+groups:
+  - name: fairlead
+    rules:
+      - alert: FairleadAgentDown
+        expr: up{job="fairlead"} == 0 or fairlead_ready == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: The agent on {{ $labels.node }} is down or not ready.
+          description: Traffic still flows, but the node follows no changes and starts no pods. Read the agent's log.
+      - alert: FairleadApiServerSilent
+        expr: fairlead_api_server_silence_seconds > 600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.node }} does not hear from the API server.
+          description: The node serves the last state that it knew. Check the chart's apiServers.
+      - alert: FairleadSyncFailing
+        expr: increase(fairlead_sync_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: The agent on {{ $labels.node }} cannot write changes to the kernel.
+          description: Some Services may be stale on this node. The agent's log names them.
+      - alert: FairleadTableNearlyFull
+        # The other tables evict their oldest entries, and are meant to fill.
+        expr: fairlead_map_entries{map!~"pending_.*|affinity|fragments|parked|settings|generation|counters|drops"} / fairlead_map_capacity > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The table {{ $labels.map }} on {{ $labels.node }} is over 90% full.
+          description: For a flow table, raise the chart's maxFlows.
+      - alert: FairleadDroppingPackets
+        expr: rate(fairlead_drops_total{reason=~"flow_table_full|no_source_port|no_source_address|missing_backend|rewrite_failed"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} drops packets that it should carry: {{ $labels.reason }}."
+          description: Run `fairlead status` in the node's agent.
+      - alert: FairleadPodNetworkFailing
+        expr: increase(fairlead_cni_request_duration_seconds_count{command="ADD",result="error"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods on {{ $labels.node }} do not get their network.
+          description: The pods' Events hold the cause.
