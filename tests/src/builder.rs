@@ -46,6 +46,8 @@ pub struct Builder {
     pub(crate) offload: bool,
     pub(crate) native_xdp: bool,
     pub(crate) idle: bool,
+    /// Real kubelets will register the nodes and run the pods.
+    pub(crate) kubelets: bool,
 }
 
 impl Default for Builder {
@@ -63,6 +65,7 @@ impl Default for Builder {
             offload: true,
             native_xdp: false,
             idle: false,
+            kubelets: false,
         }
     }
 }

@@ -12,9 +12,9 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use serde_json::json;
 use tokio::runtime::{self, Runtime};
 
-use crate::addresses::{comma_separated, service_range};
+use crate::addresses::{comma_separated, nth, service_range};
 use crate::wait::within;
-use crate::{Daemon, Family, Host, deadline, programs};
+use crate::{Builder, Daemon, Family, Host, deadline, programs};
 
 const PORT: u16 = 6443;
 
@@ -22,6 +22,7 @@ pub struct ControlPlane {
     router: Host,
     directory: PathBuf,
     families: Vec<Family>,
+    kubelets: bool,
     client: Client,
     runtime: Runtime,
     pub controller_manager: Daemon,
@@ -31,7 +32,8 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     /// Writes the credentials and starts nothing yet.
-    pub(crate) fn prepare(router: &Host, directory: &Path, families: &[Family]) -> Self {
+    pub(crate) fn prepare(router: &Host, directory: &Path, plan: &Builder) -> Self {
+        let families = &plan.families;
         write_credentials(router, directory, router.address(families[0], PORT))
             .expect("writing credentials");
         let runtime = runtime::Builder::new_current_thread()
@@ -45,7 +47,8 @@ impl ControlPlane {
         Self {
             router: router.clone(),
             directory: directory.to_owned(),
-            families: families.to_vec(),
+            families: families.clone(),
+            kubelets: plan.kubelets,
             client,
             runtime,
             controller_manager: daemon("kube-controller-manager"),
@@ -97,10 +100,16 @@ impl ControlPlane {
     /// Starts the API server, also after it was stopped, and waits until it is ready.
     #[track_caller]
     pub fn start_api_server(&self) {
+        // Without kubelets nobody makes the service accounts that pods are checked against.
+        let pods = if self.kubelets {
+            "--kubelet-preferred-address-types InternalIP"
+        } else {
+            "--disable-admission-plugins ServiceAccount"
+        };
         let flags = format!(
             "--etcd-servers http://127.0.0.1:2379 --advertise-address {} --service-cluster-ip-range {}
             --service-account-issuer https://kubernetes.default.svc --authorization-mode RBAC
-            --disable-admission-plugins ServiceAccount --enable-priority-and-fairness=false
+            {pods} --enable-priority-and-fairness=false
             --max-mutating-requests-inflight 0 --profiling=false",
             self.address().ip(),
             comma_separated(&self.families, service_range),
@@ -149,7 +158,9 @@ fn write_credentials(router: &Host, directory: &Path, address: SocketAddr) -> an
         .distinguished_name
         .push(DnType::CommonName, "fairlead-lab");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
-    let names: Vec<_> = router.ips().iter().map(ToString::to_string).collect();
+    let cluster_ip = nth(service_range(Family::of(address.ip())), 1);
+    let names = router.ips().iter().chain([&cluster_ip]);
+    let names: Vec<_> = names.map(ToString::to_string).collect();
     let (server_key, signer) = (KeyPair::generate()?, KeyPair::generate()?);
     let server = CertificateParams::new(names)?.signed_by(&server_key, &authority)?;
     let token = format!("{:032x}", fastrand::u128(..));

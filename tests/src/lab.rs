@@ -48,7 +48,7 @@ impl Lab {
             Store::ApiServer(Box::new(ControlPlane::prepare(
                 &router,
                 scratch.path(),
-                &plan.families,
+                &plan,
             )))
         } else {
             let directory = scratch.path().join("manifests");
@@ -85,8 +85,10 @@ impl Lab {
                 "spec": {"cidrs": self.families().map(service_range).collect::<Vec<_>>()},
             })),
         }
-        for node in &self.nodes {
-            self.apply_object(&node.object());
+        if !self.plan.kubelets {
+            for node in &self.nodes {
+                self.apply_object(&node.object());
+            }
         }
         if self.plan.controller_manager {
             self.control_plane().start_controller_manager();

@@ -17,6 +17,7 @@
 pub mod addresses;
 mod builder;
 mod client;
+pub mod cluster;
 mod cni;
 mod control_plane;
 mod daemon;
@@ -30,6 +31,7 @@ pub mod programs;
 mod scratch;
 mod server;
 mod service;
+pub mod vm;
 mod wait;
 mod wiring;
 

@@ -4,10 +4,34 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
+/// Runs a shell script when it is dropped, or at the latest when this process ends.
+pub(crate) struct Janitor(Child);
+
+impl Janitor {
+    pub fn new(script: &str, paths: &[PathBuf]) -> Self {
+        let shell = Command::new("sh")
+            .args(["-c", &format!("read -r _; {script}"), "janitor"])
+            .args(paths)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            // Out of reach of a Ctrl-C that is meant for us.
+            .process_group(0)
+            .spawn();
+        Self(shell.expect("starting sh"))
+    }
+}
+
+impl Drop for Janitor {
+    fn drop(&mut self) {
+        // `wait` closes the input first.
+        let _ = self.0.wait();
+    }
+}
+
 pub(crate) struct Scratch {
     path: PathBuf,
-    /// Removes the directory when its input closes, which the kernel sees to at the latest.
-    janitor: Child,
+    _janitor: Janitor,
 }
 
 impl Scratch {
@@ -15,28 +39,12 @@ impl Scratch {
         let directory = tempfile::Builder::new().prefix("fairlead-lab-").tempdir();
         let path = directory.expect("making the lab's directory").keep();
         // The second try is for a daemon that wrote one last file as it was being killed.
-        let script = r#"read -r _; rm -rf "$0" || { sleep 1; rm -rf "$0"; }"#;
-        let janitor = Command::new("sh")
-            .args(["-c", script])
-            .arg(&path)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            // Out of reach of a Ctrl-C that is meant for us.
-            .process_group(0)
-            .spawn()
-            .expect("starting sh");
-        Self { path, janitor }
+        let script = r#"rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#;
+        let _janitor = Janitor::new(script, std::slice::from_ref(&path));
+        Self { path, _janitor }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        // `wait` closes the input first.
-        let _ = self.janitor.wait();
     }
 }

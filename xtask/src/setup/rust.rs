@@ -58,14 +58,15 @@ pub fn ensure_sources() -> Result<()> {
     const TREE: &str = "lib/rustlib/src/rust";
     let sysroot = rustc().args(["--print", "sysroot"]).read()?;
     let sources = Path::new(sysroot.trim()).join(TREE);
-    if sources.join("library/Cargo.lock").exists() {
+    let is_present = || sources.join("library/Cargo.lock").exists();
+    if is_present() {
         return Ok(());
     }
     progress("Installing rust-src");
-    match rustup_add("rust-src").read() {
-        Ok(_) => return Ok(()),
-        Err(_) => progress("rustup cannot install it; trying conda-forge"),
+    if rustup_add("rust-src").read().is_ok() && is_present() {
+        return Ok(());
     }
+    progress("rustup cannot install it; trying conda-forge");
 
     let version = rustc().arg("--version").read()?;
     let version = version.split(' ').nth(1).context("rustc gave no version")?;

@@ -21,13 +21,17 @@ mount -t bpf bpf /root/sys/fs/bpf
 mount -t cgroup2 cgroup2 /root/sys/fs/cgroup
 mount -t devtmpfs devtmpfs /root/dev
 ln -s /proc/self/fd /root/dev/fd
+mkdir /root/dev/shm /root/dev/pts
+mount -t tmpfs tmpfs /root/dev/shm
+mount -t devpts devpts /root/dev/pts
 mount -t tmpfs tmpfs /root/run
 
-mkdir -p /root/run/vm/exchange /root/run/vm/tmp
+mkdir -p /root/run/vm/exchange
 mount -t 9p -o "$options" exchange /root/run/vm/exchange
 cp /busybox /job /root/run/vm
 ln -s busybox /root/run/vm/modprobe
 echo /run/vm/modprobe >/proc/sys/kernel/modprobe
+hostname guest
 ip link set lo up
 stty -onlcr
 

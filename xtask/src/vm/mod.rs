@@ -133,7 +133,7 @@ impl Vm {
             format!("PATH={}", paths::search_path().display()),
             format!("FAIRLEAD_TOOLS={}", paths::tools().display()),
             format!("{GUEST_VARIABLE}={}", self.kernel),
-            "TMPDIR=/run/vm/tmp".to_owned(),
+            "TMPDIR=/dev/shm".to_owned(),
             "HOME=/root".to_owned(),
         ]);
         // `stty` waits for the console to drain.

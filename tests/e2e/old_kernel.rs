@@ -1,0 +1,203 @@
+//! Linux 6.1, the oldest supported kernel, under QEMU. Unlike most build machines it has SCTP.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, SocketAddr};
+
+use fairlead_abi::maps::programs;
+use fairlead_kernel::objects::PROGRAMS;
+use fairlead_kernel::{Datapath, DatapathOptions};
+use fairlead_lab::vm::{Kernel, on_kernel};
+use fairlead_lab::{Host, Lab, POD_PORT, Pod, SERVICE_PORT, Service, deadline, eventually};
+use serde_json::json;
+use socket2::{Domain, Socket, Type};
+
+#[test]
+fn every_program_loads() {
+    on_kernel(Kernel::V6_1, || {
+        // The log statements are more code for the verifier to refuse.
+        for log_level in [None, Some(tracing::Level::TRACE)] {
+            let options = DatapathOptions {
+                max_flows: Some(1024),
+                log_level,
+                ..Default::default()
+            };
+            let datapath =
+                Datapath::unpinned(PROGRAMS, &options).unwrap_or_else(|error| panic!("{error}"));
+            for name in programs::TC.iter().chain([&programs::XDP]) {
+                datapath.programs().fd(name).unwrap();
+            }
+        }
+    });
+}
+
+#[test]
+fn services_carry_tcp_udp_and_sctp() {
+    on_kernel(Kernel::V6_1, || {
+        let lab = Lab::builder().start();
+        let [client, near] = ["client", "near"].map(|name| lab.node(0).pod(name));
+        let far = lab.node(1).pod("far");
+        tcp_and_udp_work_over_clsact(&lab, &client, [&near, &far]);
+        sctp_works_with_any_offload(&lab, &client, [&near, &far]);
+    });
+}
+
+fn tcp_and_udp_work_over_clsact(lab: &Lab, client: &Pod, backends: [&Pod; 2]) {
+    let node = lab.node(0);
+    let services =
+        backends.map(|backend| lab.service(backend.name()).exposed().backends([backend]));
+    services
+        .iter()
+        .for_each(|service| lab.apply_service(service));
+    let check = || {
+        for service in &services {
+            for (family, protocol) in lab.variants() {
+                for (from, to) in [
+                    (&**client, service.cluster_ip(family)),
+                    (node, service.cluster_ip(family)),
+                    (lab.outside(), node.address(family, service.node_port())),
+                ] {
+                    assert_eq!(from.reach(protocol, to).backend, service.name());
+                }
+            }
+        }
+    };
+    check();
+
+    // A new agent replaces its filters in place. Later kernels have TCX, and no filters.
+    let filters = || {
+        node.run("tc filter show dev eth0 ingress")
+            .matches("direct-action")
+            .count()
+    };
+    let expected = usize::from(node.run("uname -r").starts_with("6.1."));
+    assert_eq!(filters(), expected);
+    node.restart_agent(&[]);
+    assert_eq!(filters(), expected);
+    check();
+}
+
+fn sctp_works_with_any_offload(lab: &Lab, client: &Pod, backends: [&Pod; 2]) {
+    let services = backends.map(|backend| {
+        let service = lab
+            .service(&format!("sctp-{}", backend.name()))
+            .exposed()
+            .backends([backend]);
+        apply_as_sctp(lab, &service);
+        (backend, service)
+    });
+    let empty = lab.service("sctp-empty");
+    apply_as_sctp(lab, &empty);
+    let check = |offload: &str| {
+        for family in lab.families() {
+            for (backend, service) in &services {
+                let listener = listen(backend, backend.address(family, POD_PORT));
+                let node_port = lab.node(0).address(family, service.node_port());
+                for (from, to) in [
+                    (&**client, service.cluster_ip(family)),
+                    (backend, service.cluster_ip(family)),
+                    (lab.outside(), node_port),
+                    (lab.outside(), service.load_balancer_ip(family)),
+                ] {
+                    let what = format!("SCTP from {} to {to}, offload {offload}", from.name());
+                    let seen = eventually(&what, || echo_through(from, to, &listener));
+                    if from.name() == client.name() {
+                        assert_eq!(seen, client.ip(family), "{what}");
+                    }
+                }
+            }
+        }
+    };
+    let crc_offload_off = |host: &Host, device: &str| {
+        host.run(&format!(
+            "ethtool -K {device} tx-checksum-sctp off tx-sctp-segmentation off"
+        ));
+    };
+
+    // A veth with offload neither computes nor checks the CRC.
+    check("on");
+    // Now the kernel computes it after the programs have rewritten the packet.
+    lab.nodes()
+        .iter()
+        .for_each(|node| crc_offload_off(node, "eth0"));
+    check("off on the nodes' links");
+    // Now the sender computes it, and the programs have to mend it.
+    for host in [&**client, backends[0], backends[1], lab.outside()] {
+        crc_offload_off(host, "eth0");
+    }
+    check("off");
+
+    for family in lab.families() {
+        let refusal = connect(client, empty.cluster_ip(family)).unwrap_err();
+        assert_ne!(
+            refusal.kind(),
+            ErrorKind::TimedOut,
+            "a Service without endpoints must refuse"
+        );
+    }
+    for host in [&**client, backends[0], backends[1], lab.outside()] {
+        let counters = host.run("cat /proc/net/sctp/snmp");
+        let errors = counters
+            .lines()
+            .find_map(|line| line.strip_prefix("SctpChecksumErrors"));
+        assert_eq!(errors.map(str::trim), Some("0"), "on {}", host.name());
+    }
+}
+
+/// Applies the Service with one SCTP port in place of its TCP and UDP ones.
+fn apply_as_sctp(lab: &Lab, service: &Service) {
+    for family in lab.families() {
+        let mut slice = service.slice(family);
+        slice["ports"] = json!([{"protocol": "SCTP", "port": POD_PORT}]);
+        lab.apply_object(&slice);
+    }
+    let mut object = service.object();
+    let mut port = json!({"protocol": "SCTP", "port": SERVICE_PORT, "targetPort": POD_PORT});
+    if object["spec"]["type"] == "LoadBalancer" {
+        port["nodePort"] = service.node_port().into();
+    }
+    object["spec"]["ports"] = json!([port]);
+    lab.apply_object(&object);
+}
+
+/// Bound to one address, so that its handshake announces no others.
+fn sctp_socket(host: &Host, address: SocketAddr) -> io::Result<Socket> {
+    let open = || {
+        Socket::new(
+            Domain::for_address(address),
+            Type::STREAM,
+            Some(socket2::Protocol::SCTP),
+        )
+    };
+    let socket = host.enter(open)?;
+    socket.set_reuse_address(true)?;
+    socket.set_read_timeout(Some(deadline() / 10))?;
+    socket.set_write_timeout(Some(deadline() / 10))?;
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+fn listen(host: &Host, address: SocketAddr) -> Socket {
+    let socket = sctp_socket(host, address).unwrap();
+    socket.listen(8).unwrap();
+    socket
+}
+
+fn connect(from: &Host, to: SocketAddr) -> io::Result<Socket> {
+    let socket = sctp_socket(from, from.address(fairlead_lab::Family::of(to.ip()), 0))?;
+    socket.connect_timeout(&to.into(), deadline() / 10)?;
+    Ok(socket)
+}
+
+/// Sends several packets' worth each way, and returns where `listener` saw the client.
+fn echo_through(from: &Host, to: SocketAddr, listener: &Socket) -> io::Result<IpAddr> {
+    let client = connect(from, to)?;
+    let (server, peer) = listener.accept()?;
+    let sent: Vec<u8> = (0..20_000).map(|_| fastrand::u8(..)).collect();
+    for (mut writer, mut reader) in [(&client, &server), (&server, &client)] {
+        writer.write_all(&sent)?;
+        let mut received = vec![0; sent.len()];
+        reader.read_exact(&mut received)?;
+        assert!(received == sent, "the bytes changed on their way");
+    }
+    Ok(peer.as_socket().expect("an IP peer").ip())
+}
