@@ -1,8 +1,12 @@
 //! Builds the BPF objects that this crate embeds.
 
 use std::env;
+use std::error::Error;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
+
+use object::{Object, ObjectSection};
 
 const OBJECTS: &[&str] = &["programs"];
 
@@ -64,10 +68,25 @@ fn build() -> Result<(), String> {
     }
     for object in OBJECTS {
         let built = target.join("bpfel-unknown-none/release").join(object);
-        std::fs::copy(&built, out.join(object))
+        embed(&built, &out.join(object))
             .map_err(|error| format!("cannot copy {}: {error}", built.display()))?;
     }
     Ok(())
+}
+
+/// Copies an object, less its BTF line table. aya keeps room for the whole table with every
+/// function, which would cost the agent some 150 MB. The object under `target/bpf` keeps its
+/// lines, for reading a verifier's log.
+fn embed(built: &Path, copy: &Path) -> Result<(), Box<dyn Error>> {
+    /// `line_info_len` in `struct btf_ext_header`.
+    const LINE_TABLE_LENGTH: Range<usize> = 20..24;
+    let mut bytes = std::fs::read(built)?;
+    let (start, _) = object::File::parse(&*bytes)?
+        .section_by_name(".BTF.ext")
+        .and_then(|section| section.file_range())
+        .ok_or("it has no .BTF.ext section")?;
+    bytes[usize::try_from(start)?..][LINE_TABLE_LENGTH].fill(0);
+    Ok(std::fs::write(copy, bytes)?)
 }
 
 fn check_toolchain() -> Result<(), String> {
