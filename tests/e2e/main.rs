@@ -3,3 +3,4 @@
 mod cluster;
 mod lab;
 mod old_kernel;
+mod packets;

@@ -28,6 +28,7 @@ mod node;
 mod objects;
 mod pod;
 pub mod programs;
+pub mod rig;
 mod scratch;
 mod server;
 mod service;

@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode, Stdio};
 
 use object::{Object, ObjectSection};
 
-const OBJECTS: &[&str] = &["programs"];
+const OBJECTS: &[&str] = &["programs", "yardstick"];
 
 const REMEDY: &str = "\
 Fairlead's eBPF programs need bpf-linker and the Rust sources. In a checkout, `cargo xtask build` \

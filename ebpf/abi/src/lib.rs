@@ -16,6 +16,7 @@ mod newtype;
 mod node;
 mod policy;
 mod service;
+pub mod yardstick;
 
 pub use address::{Addr, Address, Mac, Port, Protocol, V4, V6};
 pub use counter::{Counter, DropReason};

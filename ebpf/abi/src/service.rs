@@ -63,6 +63,10 @@ flags! {
         SNAT = 0,
         /// The set is the Service port's local list, not its cluster list.
         LOCAL_LIST = 1,
+        /// The slot is a hash of the connection, the same on every node, not a random one.
+        HASHED = 2,
+        /// A backend on another node gets the packet untranslated, and answers the client itself.
+        DIRECT_RETURN = 3,
     }
 }
 

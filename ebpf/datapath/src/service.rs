@@ -2,7 +2,7 @@
 
 use fairlead_abi::{
     Action, Addr, Affinity, AffinityKey, Backend, BackendKey, Choice, ChoiceFlags, Client,
-    DeviceFlags, DropReason, FlowFlags, FrontendFlags, FrontendKey, LocalFlags, Member,
+    DeviceFlags, DropReason, FlowFlags, FlowKey, FrontendFlags, FrontendKey, LocalFlags, Member,
     MemberFlags, MemberKey, Port, Protocol, RangeFlags, Scope, SourceRangeKey,
 };
 
@@ -97,8 +97,15 @@ pub fn balance<const N: usize, P: Packet, T: Tables>(
 
     let sticky = work.frontend.affinity_seconds != 0;
     if !(sticky && recall(tables, work)) {
-        let Choice { set, count, .. } = work.choice;
-        let slot = ((u64::from(tables.random()) * u64::from(count)) >> 32) as u32;
+        let Choice {
+            set, count, flags, ..
+        } = work.choice;
+        let draw = if flags.has(ChoiceFlags::HASHED) {
+            hash(&work.own.key)
+        } else {
+            tables.random()
+        };
+        let slot = ((u64::from(draw) * u64::from(count)) >> 32) as u32;
         let backend = tables.get(BACKENDS, &BackendKey { set, slot });
         work.backend = *backend.ok_or(Outcome::Drop(DropReason::MissingBackend))?;
     }
@@ -116,6 +123,24 @@ pub fn balance<const N: usize, P: Packet, T: Tables>(
         work.note(Notes::SNAT);
     }
     Ok(())
+}
+
+/// Nodes must agree on this, also while they run different releases: never change it.
+#[inline(always)]
+fn hash<const N: usize>(key: &FlowKey<N>) -> u32 {
+    let tuple = &key.tuple;
+    let ports =
+        u32::from(tuple.source_port.number()) << 16 | u32::from(tuple.destination_port.number());
+    let mix = |state: u64, word: u32| {
+        let product = (state ^ u64::from(word)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        product ^ (product >> 32)
+    };
+    let mut state = mix(key.protocol.0.into(), ports);
+    for word in 0..N {
+        state = mix(state, u32::from_be(tuple.source.0[word]));
+        state = mix(state, u32::from_be(tuple.destination.0[word]));
+    }
+    mix(state, 0) as u32
 }
 
 #[inline(always)]

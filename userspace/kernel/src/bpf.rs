@@ -15,6 +15,7 @@ enum Command {
     Update = 2,
     Delete = 3,
     Get = 7,
+    TestRun = 10,
     Info = 15,
     LookupBatch = 24,
     UpdateBatch = 26,
@@ -79,6 +80,58 @@ fn info(fd: BorrowedFd<'_>) -> io::Result<[u32; 6]> {
     // SAFETY: the kernel writes at most `length` bytes, and follows no address in zeroed words.
     unsafe { bpf(Command::Info, &mut attributes) }?;
     Ok(words)
+}
+
+/// Runs a program on a frame `repeat` times, without sending anything. Returns its verdict, the
+/// length of `output` that it filled and the mean nanoseconds of a run.
+pub fn test_run(
+    program: BorrowedFd<'_>,
+    (frame, context): (&[u8], &[u32]),
+    output: &mut [u8],
+    repeat: u32,
+) -> io::Result<(u32, usize, u32)> {
+    #[derive(Default)]
+    #[repr(C)]
+    struct Attributes {
+        fd: u32,
+        verdict: u32,
+        frame_length: u32,
+        output_length: u32,
+        frame: u64,
+        output: u64,
+        repeat: u32,
+        nanoseconds: u32,
+        context_length: u32,
+        context_output_length: u32,
+        context: u64,
+    }
+    let length = |bytes: usize| u32::try_from(bytes).map_err(|_| io::ErrorKind::InvalidInput);
+    let mut attributes = Attributes {
+        fd: number(program),
+        frame_length: length(frame.len())?,
+        // The kernel takes a length of 0 to mean "unlimited".
+        output_length: length(
+            output
+                .len()
+                .checked_sub(1)
+                .ok_or(io::ErrorKind::InvalidInput)?,
+        )? + 1,
+        frame: address(frame),
+        output: address_mut(output),
+        repeat,
+        context_length: length(size_of_val(context))?,
+        context: address(context),
+        ..Attributes::default()
+    };
+    // SAFETY: each address comes with its buffer's length.
+    unsafe { bpf(Command::TestRun, &mut attributes) }?;
+    let Attributes {
+        verdict,
+        output_length,
+        nanoseconds,
+        ..
+    } = attributes;
+    Ok((verdict, output_length as usize, nanoseconds))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

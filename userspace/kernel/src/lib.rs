@@ -13,6 +13,7 @@ mod program_log;
 mod scratch;
 pub mod services;
 mod table;
+pub mod trial;
 
 pub use datapath::{Datapath, DatapathOptions, Programs};
 pub use error::{Error, Result};

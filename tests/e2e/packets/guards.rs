@@ -1,0 +1,153 @@
+//! Forged, broken and foreign packets.
+
+use fairlead_abi::{ChoiceFlags, DropReason, Protocol};
+use fairlead_lab::Family;
+use fairlead_lab::rig::{
+    At, ETHERNET, Frame, Rig, Segment, TUNNEL_PORT, Verdict, node_ip, other_node_ip, outside_ip,
+    pod_ip, remote_pod_ip,
+};
+
+use super::{at, check_all, frontend, reversed};
+
+#[test]
+fn bad_packets_do_no_harm() {
+    check_all(&[
+        sources_cannot_be_forged,
+        only_nodes_reach_the_tunnel,
+        truncated_packets_leave_flows_alone,
+        foreign_traffic_passes_byte_for_byte,
+    ]);
+}
+
+fn sources_cannot_be_forged(rig: &Rig, family: Family) {
+    let ends = (
+        at(pod_ip(family, 0), 40_000),
+        at(remote_pod_ip(family, 0), 80),
+    );
+    rig.connect(At::FromPod(0), ends, At::FromNetwork);
+    let ack = Frame::new(ends.0, ends.1, Segment::ACK);
+    let datagram = Frame::new(ends.0, ends.1, Segment::Udp);
+    let error = Frame::new(ends.1, ends.0, Segment::ACK).refused_by(ends.0.ip(), 100);
+    let late_fragment = datagram.fragments(1, 16).remove(1);
+    for forged in [
+        &ack,
+        &Frame::new(ends.0, ends.1, Segment::RST),
+        &datagram,
+        &error,
+        &late_fragment,
+    ] {
+        assert_eq!(
+            rig.refusal(At::FromPod(1), forged),
+            DropReason::ForgedSource
+        );
+    }
+    assert_eq!(
+        rig.refusal(At::FromNetwork, &datagram),
+        DropReason::ForgedSource
+    );
+    for genuine in [&ack, &datagram, &error] {
+        assert_eq!(
+            rig.forward(At::FromPod(0), genuine).source.ip(),
+            ends.0.ip()
+        );
+    }
+}
+
+fn only_nodes_reach_the_tunnel(rig: &Rig, family: Family) {
+    let [own, other] = [0, 1].map(|node| at(other_node_ip(family, node), TUNNEL_PORT));
+    let datagram = |from, to| Frame::new(at(from, 41_000), to, Segment::Udp);
+    assert_eq!(
+        rig.receive(At::Xdp, &datagram(other.ip(), own)).0,
+        Verdict::Pass
+    );
+    rig.serve(
+        frontend(family, 0),
+        Protocol::UDP,
+        &[other],
+        ChoiceFlags::SNAT,
+    );
+    for (hook, from) in [
+        (At::Xdp, outside_ip(family)),
+        (At::FromPod(0), pod_ip(family, 0)),
+    ] {
+        for to in [own, other, frontend(family, 0)] {
+            assert_eq!(
+                rig.refusal(hook, &datagram(from, to)),
+                DropReason::TunnelSource
+            );
+        }
+    }
+}
+
+fn truncated_packets_leave_flows_alone(rig: &Rig, family: Family) {
+    let ends = (at(pod_ip(family, 0), 42_000), at(outside_ip(family), 443));
+    let seen = rig.connect(At::FromPod(0), ends, At::FromNetwork);
+    let afresh = Segment::tcp(0x02, 9, 0);
+    let outward = Frame::new(ends.0, ends.1, afresh).with_options();
+    let inward = Frame::new(seen.1, seen.0, afresh).with_options();
+    // The kernel will not run a program on less than an IP header.
+    for length in ETHERNET + family.pick(20, 40)..outward.0.len() {
+        let cut = |frame: &Frame| Frame(frame.0[..length].to_vec());
+        assert_eq!(
+            rig.refusal(At::FromPod(0), &cut(&outward)),
+            DropReason::Malformed
+        );
+        assert_eq!(
+            rig.receive(At::Xdp, &cut(&inward)),
+            (Verdict::Pass, cut(&inward))
+        );
+    }
+    assert_eq!(rig.send(At::FromPod(0), ends, Segment::ACK).ends(), seen);
+    assert_eq!(
+        rig.send(At::Xdp, reversed(seen), Segment::ACK).ends(),
+        reversed(ends)
+    );
+}
+
+fn foreign_traffic_passes_byte_for_byte(rig: &Rig, family: Family) {
+    let (node, outside) = (node_ip(family), outside_ip(family));
+    let multicast = family.pick("224.0.0.5", "ff02::5").parse().unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    let samples = |from, to| {
+        let segments = [
+            Segment::SYN,
+            Segment::ACK,
+            Segment::RST,
+            Segment::Udp,
+            Segment::INIT,
+            Segment::Echo { reply: false },
+        ];
+        let mut frames = segments
+            .map(|segment| Frame::new(at(from, 43_000), at(to, 22), segment))
+            .to_vec();
+        frames.push(Frame::new(at(to, 1), at(from, 2), Segment::Udp).refused_by(from, 100));
+        frames.push(Frame::ip(from, to, Protocol(47), b"some tunnel"));
+        frames.push(Frame::ip(from, multicast, Protocol(89), b"hello"));
+        frames.extend(frames.clone().into_iter().map(Frame::with_options));
+        frames
+    };
+    for (hook, from, to) in [
+        (At::Xdp, outside, node),
+        (At::ToNetwork, node, outside),
+        (At::Loopback, node, node),
+    ] {
+        for frame in samples(from, to) {
+            assert_eq!(
+                rig.receive(hook, &frame),
+                (Verdict::Pass, frame.clone()),
+                "at {hook:?}"
+            );
+            for _ in 0..20 {
+                // Anything behind the addresses may be wrong, short of making it a fragment.
+                let mut damaged = frame.clone();
+                let byte = random.usize(ETHERNET + family.pick(20, 40)..frame.0.len());
+                damaged.0[byte] = random.u8(45..);
+                assert_eq!(
+                    rig.receive(hook, &damaged),
+                    (Verdict::Pass, damaged.clone()),
+                    "at {hook:?}"
+                );
+            }
+        }
+    }
+}
