@@ -1,17 +1,23 @@
 //! The only crate that touches the kernel: maps, programs, hooks, links, routes and sysctls.
 
 mod bpf;
+pub mod cleanup;
 mod datapath;
 mod error;
 pub mod flows;
+pub mod hooks;
 mod maps;
 pub mod objects;
+pub mod netlink;
+pub mod network;
 mod pins;
+pub mod pod;
 pub mod preflight;
 mod program_log;
 #[cfg(test)]
 mod scratch;
 pub mod services;
+mod sysctl;
 mod table;
 pub mod trial;
 
@@ -20,4 +26,5 @@ pub use error::{Error, Result};
 pub use maps::{FlowTables, GenerationHandle, MapFill, Maps};
 pub use pins::{DirectoryLock, Pins};
 pub use program_log::ProgramLog;
+pub use sysctl::Sysctls;
 pub use table::{Counters, Entries, Table};

@@ -6,10 +6,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use fairlead_abi::FORMAT_VERSION;
-use nix::mount::{MsFlags, mount};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::statfs::{BPF_FS_MAGIC, SYSFS_MAGIC, statfs};
 
 use crate::error::{Doing, Error, Result};
+
+/// An empty directory that marks a file system for cleanup to unmount.
+const MOUNTED_BY_US: &str = "mounted-by-fairlead";
 
 /// An exclusive hold on a directory. The kernel lets go of it when the process ends.
 #[derive(Debug)]
@@ -54,7 +57,7 @@ impl Pins {
         self.root.join("links")
     }
 
-    pub(crate) fn all_formats(&self) -> PathBuf {
+    fn all_formats(&self) -> PathBuf {
         self.root.join("maps")
     }
 
@@ -88,6 +91,24 @@ impl Pins {
         }
     }
 
+    /// Removes every pin, and the mount if it was made for them alone.
+    pub(crate) fn remove(&self, lock: DirectoryLock) -> Result<()> {
+        for directory in [self.links(), self.all_formats()] {
+            if directory.exists() {
+                fs::remove_dir_all(&directory)
+                    .doing(|| format!("remove {}", directory.display()))?;
+            }
+        }
+        drop(lock);
+        if self.root.join(MOUNTED_BY_US).exists() {
+            umount2(&self.root, MntFlags::MNT_DETACH)
+                .doing(|| format!("unmount {}", self.root.display()))?;
+        }
+        // It stays if it is somebody's mount point, or holds somebody's files.
+        fs::remove_dir(&self.root).ok();
+        Ok(())
+    }
+
     fn ensure_bpffs(&self) -> io::Result<()> {
         let root = std::path::absolute(&self.root)?;
         let existing = root.ancestors().find(|path| path.exists()).unwrap_or(&root);
@@ -103,6 +124,9 @@ impl Pins {
         }
         let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
         mount(Some("bpf"), target, Some("bpf"), flags, Some("mode=0700"))?;
+        if target == root {
+            fs::create_dir(root.join(MOUNTED_BY_US))?;
+        }
         tracing::info!(path = %target.display(), "mounted a BPF file system");
         Ok(())
     }

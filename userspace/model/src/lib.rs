@@ -1,5 +1,6 @@
 //! Kubernetes objects in, one node's desired tables out.
 
 pub mod address;
+pub mod network;
 pub mod objects;
 pub mod services;

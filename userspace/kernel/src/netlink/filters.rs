@@ -1,0 +1,117 @@
+//! Our `clsact` filters, for kernels without TCX.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use fairlead_abi::IfIndex;
+use rtnetlink::packet_core::NLM_F_CREATE;
+use rtnetlink::packet_route::RouteNetlinkMessage::{
+    DelQueueDiscipline, DelTrafficFilter, GetTrafficFilter, NewQueueDiscipline, NewTrafficFilter,
+};
+use rtnetlink::packet_route::tc::{
+    TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption,
+};
+
+use super::{CREATE_OR_REPLACE, Netlink, attribute, number, unless};
+use crate::error::Result;
+use crate::hooks::Direction;
+
+const HEADER_BYTES: usize = 20;
+const TCA_BPF_ID: u16 = 11;
+/// Fixed, so that any later agent finds the filter and replaces it in place.
+const PRIORITY: u32 = 70;
+const HANDLE: u32 = 0xfa1;
+/// What the kernel answers when there is no such filter, queue or device.
+const ABSENT: &[i32] = &[libc::ENOENT, libc::EINVAL, libc::ENODEV];
+
+impl Netlink {
+    /// The id of the program in our filter.
+    pub(crate) fn filter(&mut self, device: IfIndex, direction: Direction) -> Result<Option<u32>> {
+        let read = |payload: &[u8]| {
+            let options = attribute(payload, HEADER_BYTES, libc::TCA_OPTIONS)?;
+            number(attribute(options, 0, TCA_BPF_ID)?)
+        };
+        let request = GetTrafficFilter(our_filter(device, direction));
+        match self.get(request, read, || "look up a clsact filter".into()) {
+            Err(error) if ABSENT.iter().any(|&errno| error.is(errno)) => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    pub(crate) fn set_filter(
+        &mut self,
+        device: IfIndex,
+        direction: Direction,
+        (name, program): (&str, BorrowedFd<'_>),
+    ) -> Result<()> {
+        // Without more flags this accepts a clsact queue that is there, and refuses any other.
+        self.change(NewQueueDiscipline(queue(device)), NLM_F_CREATE, || {
+            "add a clsact qdisc; if the device has an ingress qdisc, remove that".into()
+        })?;
+        let options = [
+            TcFilterBpfOption::ProgFd(program.as_raw_fd().cast_unsigned()),
+            TcFilterBpfOption::ProgName(format!("fairlead:{name}")),
+            TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+        ];
+        let mut message = our_filter(device, direction);
+        message
+            .attributes
+            .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
+        self.change(NewTrafficFilter(message), CREATE_OR_REPLACE, || {
+            "set a clsact filter".into()
+        })
+    }
+
+    pub(crate) fn delete_filter(&mut self, device: IfIndex, direction: Direction) -> Result<bool> {
+        let request = DelTrafficFilter(our_filter(device, direction));
+        unless(
+            ABSENT,
+            self.change(request, 0, || "delete a clsact filter".into()),
+        )
+    }
+
+    pub(crate) fn delete_clsact_if_empty(&mut self, device: IfIndex) -> Result<bool> {
+        for direction in Direction::BOTH {
+            let request = GetTrafficFilter(filters(device, direction));
+            if self.dump(request, "filters", |any: &mut bool, _| *any = true)? {
+                return Ok(false);
+            }
+        }
+        let request = DelQueueDiscipline(queue(device));
+        unless(
+            ABSENT,
+            self.change(request, 0, || "delete a clsact qdisc".into()),
+        )
+    }
+}
+
+fn queue(device: IfIndex) -> TcMessage {
+    let mut message = TcMessage::with_index(device.0.cast_signed());
+    message.header.parent = TcHandle::CLSACT;
+    message.header.handle = TcHandle {
+        minor: 0,
+        ..TcHandle::CLSACT
+    };
+    message.attributes = vec![TcAttribute::Kind("clsact".into())];
+    message
+}
+
+fn filters(device: IfIndex, direction: Direction) -> TcMessage {
+    let minor = match direction {
+        Direction::Ingress => TcHandle::MIN_INGRESS,
+        Direction::Egress => TcHandle::MIN_EGRESS,
+    };
+    let mut message = TcMessage::with_index(device.0.cast_signed());
+    message.header.parent = TcHandle {
+        minor,
+        ..TcHandle::CLSACT
+    };
+    message
+}
+
+fn our_filter(device: IfIndex, direction: Direction) -> TcMessage {
+    let mut message = filters(device, direction);
+    message.header.handle = HANDLE.into();
+    message.header.info = PRIORITY << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+    message.attributes = vec![TcAttribute::Kind("bpf".into())];
+    message
+}

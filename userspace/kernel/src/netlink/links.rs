@@ -1,0 +1,201 @@
+//! Devices.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use fairlead_abi::{IfIndex, Mac};
+use fairlead_model::network::{Link, LinkKind, Tunnel, Vxlan};
+use rtnetlink::packet_route::RouteNetlinkMessage::{DelLink, GetLink, NewLink, SetLink};
+use rtnetlink::packet_route::link::{
+    InfoData, InfoKind, InfoVeth, InfoVxlan, LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader,
+    LinkInfo, LinkLayerType, LinkMessage,
+};
+
+use super::{CREATE, Netlink, attribute, attributes, ip, mac, number, text, unless};
+use crate::error::Result;
+
+const HEADER_BYTES: usize = 16;
+const VXLAN_ID: u16 = 1;
+const VXLAN_LOCAL: u16 = 4;
+const VXLAN_PORT: u16 = 15;
+const VXLAN_LOCAL6: u16 = 17;
+
+pub struct VethEnd<'a> {
+    pub name: &'a str,
+    pub mac: Mac,
+    /// The network namespace to put it in, if not ours.
+    pub namespace: Option<BorrowedFd<'a>>,
+}
+
+impl Netlink {
+    pub fn links(&mut self) -> Result<BTreeMap<IfIndex, Link>> {
+        let mut request = LinkMessage::default();
+        // Naming any mask also makes the kernel size its answers for the largest device.
+        request.attributes = vec![LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats])];
+        self.dump(
+            GetLink(request),
+            "devices",
+            |links: &mut BTreeMap<_, _>, payload| {
+                links.extend(read(payload).map(|link| (link.index, link)));
+            },
+        )
+    }
+
+    pub fn link(&mut self, name: &str) -> Result<Option<Link>> {
+        match self.get(GetLink(named(name)), read, || {
+            format!("look up the device {name:?}")
+        }) {
+            Err(error) if error.is(libc::ENODEV) => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    /// Both ends start down.
+    pub fn add_veth(&mut self, ends: [VethEnd<'_>; 2], mtu: u32) -> Result<()> {
+        let [mut near, far] = ends.each_ref().map(|end| {
+            let mut message = with_hardware(named(end.name), end.mac, mtu);
+            let namespace = end
+                .namespace
+                .map(|fd| LinkAttribute::NetNsFd(fd.as_raw_fd()));
+            // Left alone, a veth gets a queue for each CPU, and waits for RCU to take them back.
+            let queues = [LinkAttribute::NumTxQueues(1), LinkAttribute::NumRxQueues(1)];
+            message
+                .attributes
+                .extend(queues.into_iter().chain(namespace));
+            message
+        });
+        near.attributes.push(LinkAttribute::LinkInfo(vec![
+            LinkInfo::Kind(InfoKind::Veth),
+            LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(far))),
+        ]));
+        self.change(NewLink(near), CREATE, || {
+            format!("create the veth {}", ends[0].name)
+        })
+    }
+
+    pub fn add_vxlan(&mut self, name: &str, tunnel: &Tunnel, mtu: u32) -> Result<()> {
+        let Vxlan { id, port, local } = tunnel.vxlan;
+        let mut data = vec![
+            InfoVxlan::Id(id),
+            InfoVxlan::Port(port),
+            InfoVxlan::Learning(false),
+        ];
+        data.extend(local.map(|local| match local {
+            IpAddr::V4(local) => InfoVxlan::Local(local),
+            IpAddr::V6(local) => InfoVxlan::Local6(local),
+        }));
+        let mut message = with_hardware(named(name), tunnel.mac, mtu);
+        message.attributes.push(LinkAttribute::LinkInfo(vec![
+            LinkInfo::Kind(InfoKind::Vxlan),
+            LinkInfo::Data(InfoData::Vxlan(data)),
+        ]));
+        self.change(NewLink(message), CREATE, || {
+            format!("create the VXLAN device {name}")
+        })
+    }
+
+    /// Gives a device the address, MTU and flags of `wanted`, where they differ from `found`.
+    pub fn update_link(&mut self, found: &Link, wanted: &Link) -> Result<bool> {
+        if found == wanted {
+            return Ok(false);
+        }
+        let mut message = LinkMessage::default();
+        message.header.index = found.index.0;
+        message.header.change_mask = LinkFlags::Up | LinkFlags::Noarp;
+        message.header.flags.set(LinkFlags::Up, wanted.up);
+        message.header.flags.set(LinkFlags::Noarp, !wanted.arp);
+        if found.mtu != wanted.mtu {
+            message.attributes.push(LinkAttribute::Mtu(wanted.mtu));
+        }
+        if found.mac != wanted.mac {
+            message
+                .attributes
+                .push(LinkAttribute::Address(wanted.mac.0.into()));
+        }
+        self.change(SetLink(message), 0, || {
+            format!("set up the device {:?}", found.name)
+        })?;
+        Ok(true)
+    }
+
+    pub fn set_up(&mut self, link: &Link) -> Result<bool> {
+        self.update_link(
+            link,
+            &Link {
+                up: true,
+                ..link.clone()
+            },
+        )
+    }
+
+    /// Returns whether it was there.
+    pub fn delete_link(&mut self, name: &str) -> Result<bool> {
+        let outcome = self.change(DelLink(named(name)), 0, || {
+            format!("delete the device {name}")
+        });
+        unless(&[libc::ENODEV], outcome)
+    }
+}
+
+fn named(name: &str) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    message.attributes = vec![LinkAttribute::IfName(name.into())];
+    message
+}
+
+fn with_hardware(mut message: LinkMessage, mac: Mac, mtu: u32) -> LinkMessage {
+    message.attributes.extend([
+        LinkAttribute::Address(mac.0.into()),
+        LinkAttribute::Mtu(mtu),
+    ]);
+    message
+}
+
+pub(super) fn read(payload: &[u8]) -> Option<Link> {
+    let header = LinkHeader::parse(payload).ok()?;
+    let mut link = Link {
+        index: IfIndex(header.index),
+        ethernet: header.link_layer_type == LinkLayerType::Ether,
+        up: header.flags.contains(LinkFlags::Up),
+        running: header.flags.contains(LinkFlags::Running),
+        arp: !header.flags.contains(LinkFlags::Noarp),
+        ..Link::default()
+    };
+    for (kind, value) in attributes(payload, HEADER_BYTES) {
+        match kind {
+            libc::IFLA_IFNAME => link.name = text(value),
+            libc::IFLA_ADDRESS => link.mac = mac(value).unwrap_or_default(),
+            libc::IFLA_MTU => link.mtu = number(value)?,
+            libc::IFLA_MASTER => link.master = number(value).map(IfIndex),
+            libc::IFLA_LINKINFO => link.kind = read_kind(value),
+            _ => {}
+        }
+    }
+    Some(link)
+}
+
+fn read_kind(info: &[u8]) -> LinkKind {
+    match attribute(info, 0, libc::IFLA_INFO_KIND)
+        .map(text)
+        .as_deref()
+    {
+        None => LinkKind::Plain,
+        Some("bond") => LinkKind::Bond,
+        Some("bridge") => LinkKind::Bridge,
+        Some("dummy") => LinkKind::Dummy,
+        Some("veth") => LinkKind::Veth,
+        Some("vxlan") => read_vxlan(info).map_or(LinkKind::Other, LinkKind::Vxlan),
+        Some(_) => LinkKind::Other,
+    }
+}
+
+fn read_vxlan(info: &[u8]) -> Option<Vxlan> {
+    let data = attribute(info, 0, libc::IFLA_INFO_DATA)?;
+    let field = |kind| attribute(data, 0, kind);
+    Some(Vxlan {
+        id: number(field(VXLAN_ID)?)?,
+        port: u16::from_be_bytes(*field(VXLAN_PORT)?.first_chunk()?),
+        local: field(VXLAN_LOCAL).or(field(VXLAN_LOCAL6)).and_then(ip),
+    })
+}

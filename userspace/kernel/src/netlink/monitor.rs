@@ -1,0 +1,93 @@
+//! Tells when the host's devices, addresses or routes change.
+
+use std::collections::HashSet;
+use std::io;
+
+use fairlead_abi::IfIndex;
+use fairlead_model::network::is_pod_device;
+use rtnetlink::sys::protocols::NETLINK_ROUTE;
+use rtnetlink::sys::{Socket, SocketAddr};
+
+use super::{RECEIVE_BYTES, RouteClass, addresses, links, messages, receive, routes};
+use crate::error::{Doing, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// Something that the node's plan depends on.
+    Host,
+    /// The pod veth of this name was deleted.
+    PodGone(String),
+    /// Changes came faster than they were read, so anything may have happened.
+    Missed,
+}
+
+pub struct Monitor {
+    socket: Socket,
+    buffer: Vec<u8>,
+    /// Pods come and go all the time, and make no difference to the plan.
+    pod_devices: HashSet<IfIndex>,
+}
+
+impl Monitor {
+    pub fn open() -> Result<Self> {
+        let groups = libc::RTMGRP_LINK
+            | libc::RTMGRP_IPV4_IFADDR
+            | libc::RTMGRP_IPV6_IFADDR
+            | libc::RTMGRP_IPV4_ROUTE
+            | libc::RTMGRP_IPV6_ROUTE;
+        let open = || {
+            let mut socket = Socket::new(NETLINK_ROUTE)?;
+            socket.bind(&SocketAddr::new(0, groups.cast_unsigned()))?;
+            io::Result::Ok(socket)
+        };
+        Ok(Self {
+            socket: open().doing(|| "listen for network changes".into())?,
+            buffer: Vec::with_capacity(RECEIVE_BYTES),
+            pod_devices: HashSet::new(),
+        })
+    }
+
+    /// Blocks until the kernel says something. That may be nothing of interest.
+    pub fn wait(&mut self) -> Result<Vec<Change>> {
+        match receive(&self.socket, &mut self.buffer) {
+            Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {
+                self.pod_devices.clear();
+                return Ok(vec![Change::Missed]);
+            }
+            outcome => outcome.doing(|| "read network changes".into())?,
+        }
+        let pods = &mut self.pod_devices;
+        Ok(messages(&self.buffer)
+            .filter_map(|message| classify(pods, message.message_type(), message.payload()))
+            .collect())
+    }
+}
+
+fn classify(pods: &mut HashSet<IfIndex>, kind: u16, payload: &[u8]) -> Option<Change> {
+    let matters = match kind {
+        libc::RTM_NEWLINK | libc::RTM_DELLINK => {
+            let link = links::read(payload)?;
+            if !is_pod_device(&link.name) {
+                return Some(Change::Host);
+            }
+            if kind == libc::RTM_DELLINK {
+                pods.remove(&link.index);
+                return Some(Change::PodGone(link.name));
+            }
+            pods.insert(link.index);
+            false
+        }
+        libc::RTM_NEWADDR | libc::RTM_DELADDR => !pods.contains(&addresses::read(payload)?.device),
+        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
+            let route = routes::read(payload)?;
+            match route.class() {
+                Some(class) => class == RouteClass::Node && kind == libc::RTM_DELROUTE,
+                None => {
+                    route.carries_traffic() && !route.devices.iter().any(|of| pods.contains(of))
+                }
+            }
+        }
+        _ => false,
+    };
+    matters.then_some(Change::Host)
+}

@@ -1,0 +1,101 @@
+//! Static neighbours, and the tunnel's forwarding entries, which netlink treats as neighbours too.
+
+use std::net::IpAddr;
+
+use fairlead_abi::{IfIndex, Mac};
+use fairlead_model::network::TunnelPeers;
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::RouteNetlinkMessage::{DelNeighbour, GetNeighbour, NewNeighbour};
+use rtnetlink::packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourHeader, NeighbourMessage,
+    NeighbourState,
+};
+
+use super::{CREATE_OR_REPLACE, Netlink, attribute, family, ip, mac, unless};
+use crate::error::Result;
+
+const HEADER_BYTES: usize = 12;
+
+impl Netlink {
+    pub fn tunnel_peers(&mut self, device: IfIndex) -> Result<TunnelPeers> {
+        let neighbours = self.static_entries(device, AddressFamily::Unspec)?;
+        let remotes = self.static_entries(device, AddressFamily::Bridge)?;
+        Ok(TunnelPeers {
+            neighbours: neighbours.into_iter().collect(),
+            remotes: remotes.into_iter().map(|(ip, mac)| (mac, ip)).collect(),
+        })
+    }
+
+    pub fn set_neighbour(&mut self, device: IfIndex, ip: IpAddr, mac: Mac) -> Result<()> {
+        let request = NewNeighbour(message(device, ip, mac));
+        self.change(request, CREATE_OR_REPLACE, || {
+            format!("set the neighbour {ip}")
+        })
+    }
+
+    pub fn delete_neighbour(&mut self, device: IfIndex, ip: IpAddr, mac: Mac) -> Result<bool> {
+        let request = DelNeighbour(message(device, ip, mac));
+        unless(
+            &[libc::ENOENT],
+            self.change(request, 0, || format!("delete the neighbour {ip}")),
+        )
+    }
+
+    pub fn set_remote(&mut self, device: IfIndex, mac: Mac, ip: IpAddr) -> Result<()> {
+        let request = NewNeighbour(remote(device, mac, ip));
+        self.change(request, CREATE_OR_REPLACE, || {
+            format!("set the tunnel to {ip}")
+        })
+    }
+
+    pub fn delete_remote(&mut self, device: IfIndex, mac: Mac, ip: IpAddr) -> Result<bool> {
+        let request = DelNeighbour(remote(device, mac, ip));
+        unless(
+            &[libc::ENOENT],
+            self.change(request, 0, || format!("delete the tunnel to {ip}")),
+        )
+    }
+
+    fn static_entries(&mut self, device: IfIndex, of: AddressFamily) -> Result<Vec<(IpAddr, Mac)>> {
+        let mut request = NeighbourMessage::default();
+        request.header.family = of;
+        self.dump(
+            GetNeighbour(request),
+            "neighbours",
+            |all: &mut Vec<_>, payload| {
+                all.extend(read(payload, device));
+            },
+        )
+    }
+}
+
+fn message(device: IfIndex, ip: IpAddr, mac: Mac) -> NeighbourMessage {
+    let mut message = NeighbourMessage::default();
+    message.header.family = family(ip);
+    message.header.ifindex = device.0;
+    message.header.state = NeighbourState::Permanent;
+    message.attributes = vec![
+        NeighbourAttribute::LinkLayerAddress(mac.0.into()),
+        NeighbourAttribute::Destination(match ip {
+            IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
+            IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
+        }),
+    ];
+    message
+}
+
+fn remote(device: IfIndex, mac: Mac, ip: IpAddr) -> NeighbourMessage {
+    let mut message = message(device, ip, mac);
+    message.header.family = AddressFamily::Bridge;
+    message.header.flags = NeighbourFlags::Own;
+    message
+}
+
+fn read(payload: &[u8], device: IfIndex) -> Option<(IpAddr, Mac)> {
+    let header = NeighbourHeader::parse(payload).ok()?;
+    if header.ifindex != device.0 || u16::from(header.state) & libc::NUD_PERMANENT == 0 {
+        return None;
+    }
+    let field = |kind| attribute(payload, HEADER_BYTES, kind);
+    Some((ip(field(libc::NDA_DST)?)?, mac(field(libc::NDA_LLADDR)?)?))
+}

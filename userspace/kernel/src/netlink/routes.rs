@@ -1,0 +1,238 @@
+//! Routes. Ours are in the main table, and known by their protocol number.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use fairlead_abi::IfIndex;
+use fairlead_model::address::Family;
+use fairlead_model::network::{Route, Routing};
+use ipnet::IpNet;
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::RouteNetlinkMessage::{DelRoute, GetRoute, NewRoute};
+use rtnetlink::packet_route::route::{
+    RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+};
+
+use super::{CREATE, CREATE_OR_REPLACE, Netlink, attributes, family, ip, number, unless};
+use crate::error::Result;
+
+const HEADER_BYTES: usize = 12;
+const PROTOCOL: u8 = 70;
+const RTA_VIA: u16 = 18;
+
+/// Each has a metric of its own, so that replacing our route never takes somebody else's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RouteClass {
+    /// Part of the node's plan.
+    Node = 70,
+    /// To one pod, or inside it.
+    Pod = 71,
+}
+
+#[derive(Debug, Default)]
+pub struct Routes {
+    pub node: HashMap<IpNet, Route>,
+    pub pod: HashMap<IpNet, Route>,
+    pub foreign: Routing,
+}
+
+pub(super) struct Listed {
+    header: RouteHeader,
+    destination: IpNet,
+    pub devices: Vec<IfIndex>,
+    gateway: Option<IpAddr>,
+    /// Even if the gateway is of the other family, or there are several.
+    indirect: bool,
+    source: Option<IpAddr>,
+    metric: u32,
+}
+
+impl Listed {
+    pub(super) fn class(&self) -> Option<RouteClass> {
+        let ours = self.header.protocol == RouteProtocol::from(PROTOCOL) && self.in_main_table();
+        let classes = [RouteClass::Node, RouteClass::Pod];
+        classes
+            .into_iter()
+            .find(|&class| ours && self.metric == class as u32)
+    }
+
+    fn in_main_table(&self) -> bool {
+        self.header.table == RouteHeader::RT_TABLE_MAIN
+    }
+
+    /// Whether it leads anywhere beyond what every device has.
+    pub(super) fn carries_traffic(&self) -> bool {
+        let destination = self.destination.addr();
+        self.header.kind == RouteType::Unicast
+            && !self.header.flags.contains(RouteFlags::Cloned)
+            && !destination.is_multicast()
+            && !matches!(destination, IpAddr::V6(ip) if ip.is_unicast_link_local())
+    }
+
+    fn route(&self) -> Route {
+        let reachable = self.header.kind == RouteType::Unicast;
+        let device = self.devices.first().copied().filter(|_| reachable);
+        Route {
+            device,
+            gateway: self.gateway,
+            source: self.source,
+        }
+    }
+}
+
+impl Routes {
+    fn add(&mut self, listed: Listed) {
+        // The kernel lists what it has learnt about a path's MTU among the routes.
+        if listed.header.flags.contains(RouteFlags::Cloned) {
+            return;
+        }
+        match listed.class() {
+            Some(RouteClass::Node) => self.node.extend([(listed.destination, listed.route())]),
+            Some(RouteClass::Pod) => self.pod.extend([(listed.destination, listed.route())]),
+            None if listed.carries_traffic() => self.add_foreign(&listed),
+            None => {}
+        }
+    }
+
+    fn add_foreign(&mut self, listed: &Listed) {
+        let Listed {
+            destination,
+            devices,
+            ..
+        } = listed;
+        self.foreign.devices.extend(devices);
+        for &device in devices.iter().filter(|_| listed.in_main_table()) {
+            if destination.prefix_len() == 0 {
+                self.foreign
+                    .defaults
+                    .push((Family::of(destination.addr()), device));
+            } else if !listed.indirect {
+                self.foreign.on_link.push((*destination, device));
+            }
+        }
+    }
+}
+
+impl Netlink {
+    pub fn routes(&mut self) -> Result<Routes> {
+        self.dump(
+            GetRoute(RouteMessage::default()),
+            "routes",
+            |routes: &mut Routes, payload| {
+                read(payload)
+                    .into_iter()
+                    .for_each(|listed| routes.add(listed));
+            },
+        )
+    }
+
+    /// Whether the kernel takes packets for `ip` as its own.
+    pub fn is_local(&mut self, ip: IpAddr) -> Result<bool> {
+        let request = GetRoute(towards(ip.into()));
+        let kind = |payload: &[u8]| Some(RouteHeader::parse(payload).ok()?.kind);
+        match self.get(request, kind, || format!("look up the route to {ip}")) {
+            Err(error) if error.is(libc::ENETUNREACH) => Ok(false),
+            kind => Ok(kind? == Some(RouteType::Local)),
+        }
+    }
+
+    pub fn replace_route(&mut self, class: RouteClass, to: IpNet, route: &Route) -> Result<()> {
+        let request = NewRoute(message(class, to, route));
+        self.change(request, CREATE_OR_REPLACE, || {
+            format!("set the route to {to}")
+        })
+    }
+
+    /// Leaves a route of the same class alone. Returns whether there was none.
+    pub fn add_route(&mut self, class: RouteClass, to: IpNet, route: &Route) -> Result<bool> {
+        let request = NewRoute(message(class, to, route));
+        let outcome = self.change(request, CREATE, || format!("add the route to {to}"));
+        unless(&[libc::EEXIST], outcome)
+    }
+
+    pub fn delete_route(&mut self, class: RouteClass, to: IpNet) -> Result<bool> {
+        let mut message = ours(class, to);
+        message.header.scope = RouteScope::NoWhere;
+        let outcome = self.change(DelRoute(message), 0, || format!("delete the route to {to}"));
+        unless(&[libc::ESRCH, libc::ENOENT], outcome)
+    }
+}
+
+fn towards(destination: IpNet) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    message.header.address_family = family(destination.addr());
+    message.header.destination_prefix_length = destination.prefix_len();
+    message.attributes = vec![RouteAttribute::Destination(destination.addr().into())];
+    message
+}
+
+fn ours(class: RouteClass, destination: IpNet) -> RouteMessage {
+    let mut message = towards(destination);
+    message.header.table = RouteHeader::RT_TABLE_MAIN;
+    message.header.protocol = PROTOCOL.into();
+    message
+        .attributes
+        .push(RouteAttribute::Priority(class as u32));
+    message
+}
+
+fn message(class: RouteClass, destination: IpNet, route: &Route) -> RouteMessage {
+    let mut message = ours(class, destination);
+    message.header.kind = route
+        .device
+        .map_or(RouteType::Unreachable, |_| RouteType::Unicast);
+    match (route.device, route.gateway) {
+        (Some(_), None) => message.header.scope = RouteScope::Link,
+        (Some(_), Some(IpAddr::V4(_))) => message.header.flags = RouteFlags::Onlink,
+        _ => {}
+    }
+    let attributes = [
+        route.device.map(|device| RouteAttribute::Oif(device.0)),
+        route.gateway.map(|ip| RouteAttribute::Gateway(ip.into())),
+        route.source.map(|ip| RouteAttribute::PrefSource(ip.into())),
+    ];
+    message.attributes.extend(attributes.into_iter().flatten());
+    message
+}
+
+pub(super) fn read(payload: &[u8]) -> Option<Listed> {
+    let header = RouteHeader::parse(payload).ok()?;
+    let family = match header.address_family {
+        AddressFamily::Inet => Family::V4,
+        AddressFamily::Inet6 => Family::V6,
+        _ => return None,
+    };
+    let prefix = header.destination_prefix_length;
+    let mut listed = Listed {
+        header,
+        destination: IpNet::new(family.unspecified(), prefix).ok()?,
+        devices: Vec::new(),
+        gateway: None,
+        indirect: false,
+        source: None,
+        metric: 0,
+    };
+    for (kind, value) in attributes(payload, HEADER_BYTES) {
+        listed.indirect |= matches!(kind, libc::RTA_GATEWAY | libc::RTA_MULTIPATH | RTA_VIA);
+        match kind {
+            libc::RTA_DST => listed.destination = IpNet::new(ip(value)?, prefix).ok()?,
+            libc::RTA_OIF => listed.devices.push(IfIndex(number(value)?)),
+            libc::RTA_MULTIPATH => listed.devices.extend(next_hop_devices(value)),
+            libc::RTA_GATEWAY => listed.gateway = ip(value),
+            libc::RTA_PREFSRC => listed.source = ip(value),
+            libc::RTA_PRIORITY => listed.metric = number(value)?,
+            _ => {}
+        }
+    }
+    Some(listed)
+}
+
+/// Each hop starts with its length, two bytes that do not matter here, and its device.
+fn next_hop_devices(mut hops: &[u8]) -> impl Iterator<Item = IfIndex> {
+    std::iter::from_fn(move || {
+        let length = usize::from(u16::from_ne_bytes(*hops.first_chunk()?));
+        let device = number(hops.get(4..length)?)?;
+        hops = hops.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some(IfIndex(device))
+    })
+}

@@ -1,0 +1,178 @@
+//! Brings the node's devices, tables, hooks and routes in line with its plan.
+
+mod attach;
+mod own_devices;
+mod routes;
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use fairlead_abi::LocalFlags;
+use fairlead_model::network::{Cluster, Config, Host, Inputs, OwnDevices, Plan};
+
+pub use attach::XdpMode;
+
+use crate::error::{Error, Result};
+use crate::hooks::Hooks;
+use crate::maps::Maps;
+use crate::netlink::{Netlink, Routes};
+use crate::sysctl::Sysctls;
+use crate::table::Table;
+
+/// What one pass did.
+pub struct Applied {
+    pub own: OwnDevices,
+    pub node_port_addresses: Vec<IpAddr>,
+    pub changes: u64,
+    /// What the plan left out. Another pass would not help.
+    pub problems: Vec<String>,
+    /// What the kernel refused, without stopping the rest.
+    pub failures: Vec<Error>,
+}
+
+/// Counts changes, and collects failures so that one does not block the rest.
+#[derive(Default)]
+struct Tally {
+    changes: u64,
+    failures: Vec<Error>,
+}
+
+impl Tally {
+    fn note(&mut self, changed: Result<bool>) {
+        match changed {
+            Ok(changed) => self.changes += u64::from(changed),
+            Err(error) => self.failures.push(error),
+        }
+    }
+
+    fn note_write(&mut self, outcome: Result<()>) {
+        self.note(outcome.map(|()| true));
+    }
+}
+
+pub struct Network {
+    netlink: Netlink,
+    maps: Maps,
+    sysctls: Sysctls,
+    attacher: attach::Attacher,
+}
+
+impl Network {
+    pub fn new(maps: &Maps, hooks: Arc<Hooks>, sysctls: Sysctls, xdp: XdpMode) -> Result<Self> {
+        sysctls.check()?;
+        Ok(Self {
+            netlink: Netlink::open()?,
+            maps: maps.clone(),
+            sysctls,
+            attacher: attach::Attacher::new(hooks, xdp),
+        })
+    }
+
+    /// Reads what the kernel holds, and changes what differs. It fails only if the data path as a
+    /// whole cannot work. Tables come before hooks, and hooks before the routes that feed them.
+    pub fn apply(&mut self, config: &Config, cluster: &Cluster) -> Result<Applied> {
+        let mut tally = Tally::default();
+        let (mut host, mut routes) = self.observe()?;
+        let own = Inputs {
+            config,
+            cluster,
+            host: &host,
+        }
+        .own_devices();
+        let host_device = self.ensure_own_devices(&own, &host, &mut tally)?;
+        if tally.changes > 0 {
+            (host, routes) = self.observe()?;
+        }
+        let plan = Inputs {
+            config,
+            cluster,
+            host: &host,
+        }
+        .plan(host_device);
+        self.ensure_forwarding(&own, &plan, &host, &mut tally)?;
+        self.write_tables(&plan, &mut tally)?;
+        self.attacher
+            .apply(&mut self.netlink, &plan, &host, &mut tally)?;
+        self.apply_routes(&plan, &host, &routes, &mut tally)?;
+        Ok(Applied {
+            own,
+            node_port_addresses: plan.node_port_addresses,
+            changes: tally.changes,
+            problems: plan
+                .problems
+                .into_iter()
+                .chain(self.attacher.problems())
+                .collect(),
+            failures: tally.failures,
+        })
+    }
+
+    fn observe(&mut self) -> Result<(Host, Routes)> {
+        // Devices last, so that every route and address has its device.
+        let mut routes = self.netlink.routes()?;
+        let addresses = self.netlink.addresses()?;
+        let links = self.netlink.links()?;
+        let routing = std::mem::take(&mut routes.foreign);
+        Ok((
+            Host {
+                links,
+                addresses,
+                routing,
+            },
+            routes,
+        ))
+    }
+
+    fn write_tables(&self, plan: &Plan, tally: &mut Tally) -> Result<()> {
+        let maps = &self.maps;
+        mirror(
+            &maps.locals,
+            &plan.locals,
+            |local| !local.flags.has(LocalFlags::POD),
+            tally,
+        )?;
+        mirror(&maps.devices, &plan.devices, |_| true, tally)?;
+        mirror(&maps.ranges, &plan.ranges, |_| true, tally)?;
+        if maps.settings.get(&0)? != Some(plan.settings) {
+            maps.settings.insert(&0, &plan.settings)?;
+            tally.changes += 1;
+        }
+        Ok(())
+    }
+}
+
+/// Makes our part of a table equal to `wanted`, adding before it removes.
+fn mirror<K: Pod + Eq + Hash, V: Pod + PartialEq>(
+    table: &Table<K, V>,
+    wanted: &HashMap<K, V>,
+    is_ours: impl Fn(&V) -> bool,
+    tally: &mut Tally,
+) -> Result<()> {
+    let found: HashMap<K, V> = table.entries().collect::<Result<_>>()?;
+    for (key, value) in differing(wanted, &found) {
+        tally.note_write(table.insert(key, value));
+    }
+    for (key, _) in surplus(wanted, &found).filter(|(_, value)| is_ours(value)) {
+        tally.note(table.remove(key));
+    }
+    Ok(())
+}
+
+fn differing<'a, K: Eq + Hash, V: PartialEq>(
+    wanted: &'a HashMap<K, V>,
+    found: &'a HashMap<K, V>,
+) -> impl Iterator<Item = (&'a K, &'a V)> {
+    wanted
+        .iter()
+        .filter(|(key, value)| found.get(key) != Some(value))
+}
+
+fn surplus<'a, K: Eq + Hash, V>(
+    wanted: &'a HashMap<K, V>,
+    found: &'a HashMap<K, V>,
+) -> impl Iterator<Item = (&'a K, &'a V)> {
+    found.iter().filter(|(key, _)| !wanted.contains_key(key))
+}

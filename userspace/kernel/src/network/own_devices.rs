@@ -1,0 +1,170 @@
+//! The host device, the tunnel, and the sysctls that the programs depend on.
+
+use std::io;
+use std::net::IpAddr;
+
+use fairlead_abi::{IfIndex, Mac};
+use fairlead_model::address::Family;
+use fairlead_model::network::{
+    HOST_DEVICE, HOST_MAC, HOST_PEER, Host, Link, LinkKind, OwnDevices, Plan, Role, TUNNEL_DEVICE,
+};
+
+use super::{Network, Tally};
+use crate::error::{Doing, Result};
+use crate::netlink::VethEnd;
+
+const PEER_MAC: Mac = Mac([0x02, 0x66, 0x61, 0x69, 0x72, 0x01]);
+
+impl Network {
+    /// Returns the host device.
+    pub(super) fn ensure_own_devices(
+        &mut self,
+        own: &OwnDevices,
+        host: &Host,
+        tally: &mut Tally,
+    ) -> Result<IfIndex> {
+        let device = self.ensure_host_device(own, tally)?;
+        let held: Vec<_> = host
+            .addresses
+            .iter()
+            .filter(|held| held.device == device)
+            .collect();
+        for &ip in &own.host_addresses {
+            if !held.iter().any(|held| held.ip() == ip) {
+                tally.note(self.netlink.add_address(device, ip));
+            }
+        }
+        for held in held {
+            let automatic = matches!(held.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
+            if !automatic && !own.host_addresses.contains(&held.ip()) {
+                tally.note(self.netlink.delete_address(held));
+            }
+        }
+        // Nodes on the same link are still reached without it.
+        let tunnel = self.ensure_tunnel(own, tally);
+        tally.failures.extend(tunnel.err());
+        Ok(device)
+    }
+
+    fn ensure_host_device(&mut self, own: &OwnDevices, tally: &mut Tally) -> Result<IfIndex> {
+        let ends = [(HOST_DEVICE, HOST_MAC), (HOST_PEER, PEER_MAC)];
+        if self.netlink.link(HOST_DEVICE)?.is_none() || self.netlink.link(HOST_PEER)?.is_none() {
+            self.netlink.delete_link(HOST_DEVICE)?;
+            let ends = ends.map(|(name, mac)| VethEnd {
+                name,
+                mac,
+                namespace: None,
+            });
+            self.netlink.add_veth(ends, own.mtu)?;
+            tally.changes += 1;
+        }
+        // The peer first: a device that comes up without a carrier drops packets for a moment.
+        for (name, mac) in ends.into_iter().rev() {
+            let found = self.existing(name)?;
+            let wanted = Link {
+                up: true,
+                arp: false,
+                mtu: own.mtu,
+                mac,
+                ..found.clone()
+            };
+            tally.changes += u64::from(self.netlink.update_link(&found, &wanted)?);
+        }
+        self.prepare(HOST_DEVICE, own, tally)?;
+        for name in ["accept_local", "route_localnet"] {
+            let changed = self
+                .sysctls
+                .set(&format!("ipv4/conf/{HOST_DEVICE}/{name}"), "1")?;
+            tally.changes += u64::from(changed);
+        }
+        Ok(self.existing(HOST_DEVICE)?.index)
+    }
+
+    fn ensure_tunnel(&mut self, own: &OwnDevices, tally: &mut Tally) -> Result<()> {
+        let kind = self.netlink.link(TUNNEL_DEVICE)?.map(|link| link.kind);
+        if kind != own.tunnel.map(|tunnel| LinkKind::Vxlan(tunnel.vxlan)) {
+            self.netlink.delete_link(TUNNEL_DEVICE)?;
+            tally.changes += 1;
+            if let Some(tunnel) = &own.tunnel {
+                self.netlink.add_vxlan(TUNNEL_DEVICE, tunnel, own.mtu)?;
+            }
+        }
+        let Some(tunnel) = own.tunnel else {
+            return Ok(());
+        };
+        let found = self.existing(TUNNEL_DEVICE)?;
+        let wanted = Link {
+            up: true,
+            arp: true,
+            mtu: own.mtu,
+            mac: tunnel.mac,
+            ..found.clone()
+        };
+        tally.changes += u64::from(self.netlink.update_link(&found, &wanted)?);
+        self.prepare(TUNNEL_DEVICE, own, tally)?;
+        // With no IPv4 address of its own, it would fail even a loose reverse-path check
+        // whenever the way back is another.
+        if let Some(&ip) = own.host_addresses.iter().find(|ip| ip.is_ipv4()) {
+            tally.note(self.netlink.add_address(found.index, ip));
+        }
+        Ok(())
+    }
+
+    fn existing(&mut self, name: &str) -> Result<Link> {
+        let link = self.netlink.link(name)?.ok_or(io::ErrorKind::NotFound);
+        link.doing(|| format!("find the device {name}"))
+    }
+
+    /// Overrides whatever defaults the host gives to new devices.
+    fn prepare(&self, device: &str, own: &OwnDevices, tally: &mut Tally) -> Result<()> {
+        let mut settings = vec![("ipv4", "rp_filter", "2"), ("ipv6", "accept_ra", "0")];
+        if own.families.contains(&Family::V6) {
+            settings.push(("ipv6", "disable_ipv6", "0"));
+        }
+        for (family, name, value) in settings {
+            let changed = self
+                .sysctls
+                .set(&format!("{family}/conf/{device}/{name}"), value)?;
+            tally.changes += u64::from(changed);
+        }
+        Ok(())
+    }
+
+    pub(super) fn ensure_forwarding(
+        &self,
+        own: &OwnDevices,
+        plan: &Plan,
+        host: &Host,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let uplinks = (plan.hooks.iter().filter(|(_, role)| **role == Role::Uplink))
+            .filter_map(|(index, _)| Some(host.links.get(index)?.name.as_str()));
+        let mut changes = Vec::new();
+        if own.families.contains(&Family::V4) {
+            changes.push(("ipv4/ip_forward".to_owned(), "1"));
+            let devices = uplinks.clone().chain([HOST_DEVICE, TUNNEL_DEVICE]);
+            changes.extend(devices.map(|name| (format!("ipv4/conf/{name}/forwarding"), "1")));
+        }
+        if own.families.contains(&Family::V6) {
+            let is = |name: &str, value| {
+                Ok::<_, crate::Error>(self.sysctls.get(name)?.as_deref() == Some(value))
+            };
+            for name in uplinks.clone() {
+                // Forwarding would make it deaf to its router, and cost the node its default route.
+                let accept_ra = format!("ipv6/conf/{name}/accept_ra");
+                if is(&accept_ra, "1")? && is(&format!("ipv6/conf/{name}/forwarding"), "0")? {
+                    changes.push((accept_ra, "2"));
+                }
+            }
+            let devices = ["all"]
+                .into_iter()
+                .chain(uplinks)
+                .chain([HOST_DEVICE, TUNNEL_DEVICE]);
+            changes.extend(devices.map(|name| (format!("ipv6/conf/{name}/forwarding"), "1")));
+        }
+        for (name, value) in changes {
+            tally.changes += u64::from(self.sysctls.borrow(&name, value)?);
+        }
+        Ok(())
+    }
+}

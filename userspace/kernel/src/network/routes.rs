@@ -1,0 +1,48 @@
+//! Our routes, and the tunnel's entries behind them.
+
+use fairlead_model::network::{Host, Plan, TUNNEL_DEVICE};
+
+use super::{Network, Tally, differing, surplus};
+use crate::error::Result;
+use crate::netlink::{RouteClass, Routes};
+
+impl Network {
+    pub(super) fn apply_routes(
+        &mut self,
+        plan: &Plan,
+        host: &Host,
+        found: &Routes,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        let netlink = &mut self.netlink;
+        let wanted = &plan.tunnel_peers;
+        let tunnel = match host.link_named(TUNNEL_DEVICE) {
+            Some(link) => Some((link.index, netlink.tunnel_peers(link.index)?)),
+            None => None,
+        };
+        // A route must not be there without its entries.
+        if let Some((device, found)) = &tunnel {
+            for (&mac, &ip) in differing(&wanted.remotes, &found.remotes) {
+                tally.note_write(netlink.set_remote(*device, mac, ip));
+            }
+            for (&ip, &mac) in differing(&wanted.neighbours, &found.neighbours) {
+                tally.note_write(netlink.set_neighbour(*device, ip, mac));
+            }
+        }
+        for (&destination, route) in differing(&plan.routes, &found.node) {
+            tally.note_write(netlink.replace_route(RouteClass::Node, destination, route));
+        }
+        for (&destination, _) in surplus(&plan.routes, &found.node) {
+            tally.note(netlink.delete_route(RouteClass::Node, destination));
+        }
+        if let Some((device, found)) = &tunnel {
+            for (&ip, &mac) in surplus(&wanted.neighbours, &found.neighbours) {
+                tally.note(netlink.delete_neighbour(*device, ip, mac));
+            }
+            for (&mac, &ip) in surplus(&wanted.remotes, &found.remotes) {
+                tally.note(netlink.delete_remote(*device, mac, ip));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! The host's devices, addresses and routes, as netlink reports them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use fairlead_abi::{IfIndex, Mac};
+use ipnet::IpNet;
+
+use crate::address::Family;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Vxlan {
+    pub id: u32,
+    pub port: u16,
+    pub local: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LinkKind {
+    /// A driver's own device, or `lo`.
+    #[default]
+    Plain,
+    Bond,
+    Bridge,
+    Dummy,
+    Veth,
+    Vxlan(Vxlan),
+    Other,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Link {
+    pub index: IfIndex,
+    pub name: String,
+    pub kind: LinkKind,
+    pub ethernet: bool,
+    pub up: bool,
+    /// It has a carrier, and its queue takes packets.
+    pub running: bool,
+    pub arp: bool,
+    pub mtu: u32,
+    pub mac: Mac,
+    /// The bridge or bond that it belongs to.
+    pub master: Option<IfIndex>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HostAddress {
+    pub device: IfIndex,
+    pub net: IpNet,
+    /// It is of global scope, and past duplicate address detection.
+    pub usable: bool,
+    /// It is not secondary, temporary or deprecated.
+    pub preferred: bool,
+}
+
+impl HostAddress {
+    pub fn ip(&self) -> IpAddr {
+        self.net.addr()
+    }
+}
+
+/// All that matters of the routes that are not ours.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Routing {
+    /// Destinations that need no gateway.
+    pub on_link: Vec<(IpNet, IfIndex)>,
+    /// The devices of the default routes, best first.
+    pub defaults: Vec<(Family, IfIndex)>,
+    /// Every device that some route leaves by.
+    pub devices: BTreeSet<IfIndex>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Host {
+    pub links: BTreeMap<IfIndex, Link>,
+    pub addresses: Vec<HostAddress>,
+    pub routing: Routing,
+}
+
+impl Host {
+    pub fn link_named(&self, name: &str) -> Option<&Link> {
+        self.links.values().find(|link| link.name == name)
+    }
+
+    pub(super) fn usable_addresses(&self) -> impl Iterator<Item = &HostAddress> {
+        self.addresses.iter().filter(|address| address.usable)
+    }
+
+    pub(super) fn holder_of(&self, ip: IpAddr) -> Option<&Link> {
+        let address = self.usable_addresses().find(|address| address.ip() == ip)?;
+        self.links.get(&address.device)
+    }
+
+    pub(super) fn best_address(&self, device: IfIndex, family: Family) -> Option<IpAddr> {
+        self.usable_addresses()
+            .filter(|address| address.device == device && Family::of(address.ip()) == family)
+            .min_by_key(|address| !address.preferred)
+            .map(HostAddress::ip)
+    }
+
+    /// The address that the host would use towards the outside.
+    pub(super) fn outward_address(&self, family: Family) -> Option<IpAddr> {
+        let mut defaults = self.routing.defaults.iter().filter(|(of, _)| *of == family);
+        defaults.find_map(|&(_, device)| self.best_address(device, family))
+    }
+
+    /// The Ethernet device on whose link `ip` is.
+    pub(super) fn link_to(&self, ip: IpAddr) -> Option<IfIndex> {
+        let routes = self
+            .routing
+            .on_link
+            .iter()
+            .filter(|(net, _)| net.contains(&ip));
+        let (_, device) = routes.min_by_key(|(net, _)| std::cmp::Reverse(net.prefix_len()))?;
+        self.links.get(device)?.ethernet.then_some(*device)
+    }
+}

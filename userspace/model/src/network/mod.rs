@@ -1,0 +1,247 @@
+//! The node's network: what the cluster and the host look like in, what the kernel should hold out.
+//!
+//! It takes two steps, because routes and tables name our devices by their indexes:
+//! [`Inputs::own_devices`] says which to create, and [`Inputs::plan`] says the rest.
+
+mod devices;
+mod host;
+mod own;
+mod peers;
+mod ranges;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use fairlead_abi::{
+    Address, Device, IfIndex, LOOPBACK_SOURCE, Local, LocalFlags, Mac, Port, RangeFlags, RangeKey,
+    Settings, SettingsFlags, Timeouts,
+};
+use ipnet::IpNet;
+
+pub use devices::Role;
+pub use host::{Host, HostAddress, Link, LinkKind, Routing, Vxlan};
+pub use own::{HOST_DEVICE, HOST_MAC, HOST_PEER, OwnDevices, TUNNEL_DEVICE, Tunnel, gateway_of};
+
+use crate::address::Family;
+use crate::objects::{Name, Node};
+
+/// Starts the name of the host side of each of our pods' veths. Twelve hex digits follow.
+pub const POD_DEVICE_PREFIX: &str = "flp";
+
+pub fn is_pod_device(name: &str) -> bool {
+    name.strip_prefix(POD_DEVICE_PREFIX)
+        .is_some_and(|rest| rest.len() == 12 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+/// How pod traffic reaches another node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    Auto,
+    Direct,
+    Vxlan,
+}
+
+/// Which traffic counts as coming from a pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PodDetection {
+    ClusterRanges,
+    NodeRanges,
+    Bridge(String),
+    DevicePrefix(String),
+}
+
+/// Given one of the node's addresses and its primary ones, whether the first serves NodePorts.
+pub type NodePortFilter = Box<dyn Fn(IpAddr, &[IpAddr]) -> bool + Send>;
+
+pub struct Config {
+    pub node_name: Name,
+    pub node_ip: Option<IpAddr>,
+    /// Another CNI owns the pods and their routes.
+    pub proxy_mode: bool,
+    pub transport: Transport,
+    pub tunnel_port: u16,
+    pub pod_mtu: Option<u32>,
+    pub masquerade: bool,
+    pub cluster_ranges: Vec<IpNet>,
+    pub non_masquerade_ranges: Vec<IpNet>,
+    pub pod_detection: PodDetection,
+    pub serves_node_ports: NodePortFilter,
+    pub timeouts: Timeouts,
+}
+
+#[derive(Debug, Default)]
+pub struct Cluster {
+    pub nodes: BTreeMap<Name, Arc<Node>>,
+    pub service_ranges: Vec<IpNet>,
+    /// ClusterIPs that no range covers.
+    pub lone_cluster_ips: BTreeSet<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// None makes the destination unreachable.
+    pub device: Option<IfIndex>,
+    pub gateway: Option<IpAddr>,
+    pub source: Option<IpAddr>,
+}
+
+impl Route {
+    pub const UNREACHABLE: Self = Self {
+        device: None,
+        gateway: None,
+        source: None,
+    };
+
+    pub const fn on(device: IfIndex) -> Self {
+        Self {
+            device: Some(device),
+            ..Self::UNREACHABLE
+        }
+    }
+}
+
+/// The static entries of the tunnel device.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct TunnelPeers {
+    /// From a route's gateway to the other node's tunnel device.
+    pub neighbours: HashMap<IpAddr, Mac>,
+    /// From that device to the other node's address.
+    pub remotes: HashMap<Mac, IpAddr>,
+}
+
+#[derive(Debug)]
+pub struct Plan {
+    pub settings: Settings,
+    /// The node's own addresses. Pods are not planned here.
+    pub locals: HashMap<Address, Local>,
+    pub devices: HashMap<IfIndex, Device>,
+    pub hooks: BTreeMap<IfIndex, Role>,
+    pub ranges: HashMap<RangeKey, RangeFlags>,
+    pub routes: HashMap<IpNet, Route>,
+    pub tunnel_peers: TunnelPeers,
+    pub node_port_addresses: Vec<IpAddr>,
+    /// What was left out, and why.
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub config: &'a Config,
+    pub cluster: &'a Cluster,
+    pub host: &'a Host,
+}
+
+impl Inputs<'_> {
+    /// `host` must show the devices of [`Self::own_devices`]. Without the tunnel, nodes behind it
+    /// are left out.
+    pub fn plan(&self, host_device: IfIndex) -> Plan {
+        let mut problems = self.own_problems();
+        let peers = self.peers(&mut problems);
+        let service_ranges = self.safe_service_ranges(&mut problems);
+        let hooks = self.roles(host_device);
+        let node_port_addresses = self.node_port_addresses();
+
+        let (mut routes, tunnel_peers) = self.peer_routes(&peers);
+        let own_ranges = self.served_pod_ranges().into_iter();
+        routes.extend(own_ranges.map(|range| (range, Route::UNREACHABLE)));
+        routes.extend(self.service_routes(host_device, &service_ranges));
+
+        Plan {
+            settings: self.settings(host_device),
+            locals: self.locals(&node_port_addresses),
+            devices: self.device_table(&hooks),
+            hooks,
+            ranges: self.range_table(&peers, &service_ranges),
+            routes,
+            tunnel_peers,
+            node_port_addresses,
+            problems,
+        }
+    }
+
+    fn settings(&self, host_device: IfIndex) -> Settings {
+        let full = !self.config.proxy_mode;
+        let tunnel = self.host.link_named(TUNNEL_DEVICE).filter(|_| full);
+        Settings {
+            flags: SettingsFlags::NONE
+                .with(SettingsFlags::PROXY_MODE, !full)
+                .with(SettingsFlags::MASQUERADE, full && self.config.masquerade),
+            timeouts: self.config.timeouts,
+            host_device,
+            host_mac: HOST_MAC,
+            tunnel_port: tunnel.map_or(Port::NONE, |_| Port::new(self.config.tunnel_port)),
+            node: Family::ALL
+                .into_iter()
+                .filter_map(|family| self.source(family))
+                .collect(),
+            gateway: self.gateways().into_iter().collect(),
+            reserved: Default::default(),
+        }
+    }
+
+    fn own_addresses(&self) -> BTreeSet<IpAddr> {
+        // kube-proxy's IPVS mode parks every Service address on this device.
+        let parked = self.host.link_named("kube-ipvs0").map(|link| link.index);
+        (self.host.addresses.iter())
+            .filter(|address| Some(address.device) != parked)
+            .map(HostAddress::ip)
+            .filter(|ip| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
+            .chain([
+                Ipv4Addr::LOCALHOST.into(),
+                std::net::Ipv6Addr::LOCALHOST.into(),
+            ])
+            .collect()
+    }
+
+    fn node_port_addresses(&self) -> Vec<IpAddr> {
+        let primary = self.primary_addresses();
+        let serves = |&ip: &IpAddr| (self.config.serves_node_ports)(ip, &primary);
+        self.own_addresses().into_iter().filter(serves).collect()
+    }
+
+    fn locals(&self, node_port_addresses: &[IpAddr]) -> HashMap<Address, Local> {
+        let local = |ip| Local {
+            flags: LocalFlags::NONE.with(LocalFlags::NODE_PORTS, node_port_addresses.contains(&ip)),
+            ..Local::default()
+        };
+        self.own_addresses()
+            .into_iter()
+            .map(|ip| (ip.into(), local(ip)))
+            .collect()
+    }
+
+    /// A Service range drops what no Service takes, so one that held this node would cut it off.
+    fn safe_service_ranges(&self, problems: &mut Vec<String>) -> Vec<IpNet> {
+        let own = [self.primary_addresses(), self.gateways()].concat();
+        let mut ranges = self.cluster.service_ranges.clone();
+        ranges.retain(|range| {
+            let held = own.iter().find(|&ip| range.contains(ip));
+            problems.extend(held.map(|ip| {
+                format!("ignoring the Service range {range}: it holds this node's address {ip}")
+            }));
+            held.is_none()
+        });
+        ranges
+    }
+
+    fn service_routes(&self, device: IfIndex, ranges: &[IpNet]) -> Vec<(IpNet, Route)> {
+        let lone = self.cluster.lone_cluster_ips.iter().copied();
+        let singles = lone.chain([LOOPBACK_SOURCE.v4.ip(), LOOPBACK_SOURCE.v6.ip()]);
+        let destinations = ranges.iter().copied().chain(singles.map(IpNet::from));
+        let mut routes = Vec::new();
+        for family in self.families() {
+            let route = Route {
+                source: self.source(family),
+                ..Route::on(device)
+            };
+            let of_family = destinations
+                .clone()
+                .filter(|net| Family::of(net.addr()) == family);
+            routes.extend(of_family.map(|net| (net, route)));
+        }
+        routes
+    }
+}

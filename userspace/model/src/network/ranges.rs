@@ -1,0 +1,96 @@
+//! The ranges trie: what the programs know about an address.
+
+use std::collections::{BTreeMap, HashMap};
+
+use fairlead_abi::{RangeFlags, RangeKey};
+use ipnet::{IpNet, Ipv4Net};
+
+use super::peers::{Path, Peer};
+use super::{Inputs, PodDetection};
+use crate::address::Family;
+
+impl Inputs<'_> {
+    pub(super) fn range_table(
+        &self,
+        peers: &[Peer<'_>],
+        service_ranges: &[IpNet],
+    ) -> HashMap<RangeKey, RangeFlags> {
+        let mut ranges = Ranges::default();
+        let nodes = || self.cluster.nodes.values();
+        let addresses = nodes().flat_map(|node| node.addresses.iter().copied());
+        ranges.mark(addresses.map(IpNet::from), RangeFlags::NODE);
+        ranges.mark(service_ranges.iter().copied(), RangeFlags::SERVICES);
+
+        let cluster = self.config.cluster_ranges.iter().copied();
+        match self.config.pod_detection {
+            PodDetection::ClusterRanges if cluster.len() > 0 => {
+                ranges.mark(cluster.clone(), RangeFlags::PODS);
+            }
+            PodDetection::ClusterRanges if self.config.proxy_mode => {
+                let all = nodes().flat_map(|node| node.pod_cidrs.iter().copied());
+                ranges.mark(all, RangeFlags::PODS);
+            }
+            PodDetection::ClusterRanges => {
+                ranges.mark(peers.iter().map(|peer| peer.range), RangeFlags::PODS);
+            }
+            PodDetection::NodeRanges => {
+                let own = self.own_node().into_iter().flat_map(|node| &node.pod_cidrs);
+                ranges.mark(own.copied(), RangeFlags::PODS);
+            }
+            PodDetection::Bridge(_) | PodDetection::DevicePrefix(_) => {}
+        }
+
+        if !self.config.proxy_mode {
+            let own = RangeFlags::PODS | RangeFlags::LOCAL_PODS | RangeFlags::NO_MASQUERADE;
+            ranges.mark(self.served_pod_ranges(), own);
+            // A node behind the tunnel would answer a pod by another way than it was asked.
+            let direct_nodes = (peers.iter())
+                .filter(|peer| !matches!(peer.path, Path::Tunnel(_)))
+                .filter_map(|peer| peer.node.primary_ip(Family::of(peer.range.addr())));
+            let unmasqueraded = (cluster.chain(self.config.non_masquerade_ranges.iter().copied()))
+                .chain(peers.iter().map(|peer| peer.range))
+                .chain(direct_nodes.map(IpNet::from));
+            ranges.mark(unmasqueraded, RangeFlags::NO_MASQUERADE);
+        }
+        ranges.into_table()
+    }
+}
+
+/// Sorted so that a range comes right before those that it holds.
+#[derive(Default)]
+struct Ranges(BTreeMap<IpNet, RangeFlags>);
+
+impl Ranges {
+    fn mark(&mut self, ranges: impl IntoIterator<Item = IpNet>, flags: RangeFlags) {
+        for range in ranges {
+            let entry = self.0.entry(range.trunc()).or_default();
+            *entry = *entry | flags;
+        }
+    }
+
+    /// Gives each entry the flags of those that hold it, and leaves it out if it adds none.
+    fn into_table(self) -> HashMap<RangeKey, RangeFlags> {
+        // IPv4 sits inside IPv6 in the trie, and must not inherit from `::/0`.
+        let mut table = HashMap::from([(key(Ipv4Net::default().into()), RangeFlags::NONE)]);
+        let mut holders: Vec<(IpNet, RangeFlags)> = Vec::new();
+        for (range, flags) in self.0 {
+            while holders
+                .pop_if(|(holder, _)| !holder.contains(&range))
+                .is_some()
+            {}
+            let inherited = holders.last().map_or(RangeFlags::NONE, |&(_, flags)| flags);
+            if flags | inherited != inherited {
+                table.insert(key(range), flags | inherited);
+                holders.push((range, flags | inherited));
+            }
+        }
+        table
+    }
+}
+
+fn key(range: IpNet) -> RangeKey {
+    RangeKey {
+        prefix_bits: u32::from(128 - range.max_prefix_len() + range.prefix_len()),
+        address: range.addr().into(),
+    }
+}
