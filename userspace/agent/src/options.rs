@@ -31,6 +31,12 @@ pub struct Options {
     pub mode: Mode,
     pub routing: Routing,
     pub xdp: Xdp,
+    pub tc_attach: TcAttach,
+    pub vxlan_port: u16,
+    /// Of new pods. None means by the node's devices.
+    pub mtu: Option<u16>,
+    pub masquerade: bool,
+    pub sysctl_dir: PathBuf,
     pub state_dir: PathBuf,
     pub bpffs: PathBuf,
     pub cni_conf_dir: PathBuf,
@@ -87,6 +93,14 @@ pub enum Routing {
     Auto,
     Direct,
     Vxlan,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum TcAttach {
+    /// TCX from Linux 6.6 on, else clsact
+    Auto,
+    Tcx,
+    Clsact,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -100,6 +100,10 @@ impl Server {
 
     async fn answer(&self, request: Request, answer: &mut Answer) -> Result<()> {
         match request {
+            Request::Cni(request) => {
+                let response = self.observer.cni(request).await?;
+                answer.send(Response::Cni(response)).await?;
+            }
             Request::Status => {
                 answer
                     .send(Response::Status(Box::new(self.observer.status().await)))

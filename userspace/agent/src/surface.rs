@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
+use fairlead_api::cni::{CniRequest, CniResponse, Code};
 use fairlead_api::{DatapathStatus, Status};
 use jiff::Timestamp;
 use tokio::sync::{Mutex, mpsc, oneshot};
@@ -20,6 +21,9 @@ use crate::socket::{self, Query};
 
 /// Reads the kernel's tables. It may block, and is never run twice at once.
 pub type Probe = Arc<dyn Fn() -> DatapathStatus + Send + Sync>;
+
+/// Carries out a CNI command. It may block, and is run many times at once.
+pub type CniHandler = Arc<dyn Fn(CniRequest) -> CniResponse + Send + Sync>;
 
 /// The servers run until this is dropped.
 pub struct Surface {
@@ -46,6 +50,7 @@ impl Surface {
             metrics: metrics.clone(),
             started: Instant::now(),
             probe: OnceLock::new(),
+            cni: OnceLock::new(),
             probing: Arc::default(),
         });
         let health_checks = HealthChecks::default();
@@ -84,6 +89,11 @@ impl Surface {
             },
             asked,
         ))
+    }
+
+    /// Until this is set, the plugin is told to try later.
+    pub fn set_cni(&self, handler: CniHandler) {
+        let _ = self.observer.cni.set(handler);
     }
 
     /// Where `status` and `/metrics` learn of attachments, tables and counters. Set once.
@@ -134,10 +144,25 @@ pub(crate) struct Observer {
     pub metrics: Metrics,
     pub started: Instant,
     probe: OnceLock<Probe>,
+    cni: OnceLock<CniHandler>,
     probing: Arc<Mutex<()>>,
 }
 
 impl Observer {
+    pub async fn cni(&self, request: CniRequest) -> Result<CniResponse> {
+        let Some(handler) = self.cni.get().cloned() else {
+            return Ok(CniResponse::Failed(
+                Code::TRY_LATER.because("the agent is starting"),
+            ));
+        };
+        let (command, started) = (request.command(), Instant::now());
+        let response = tokio::task::spawn_blocking(move || handler(request)).await?;
+        let succeeded = !matches!(response, CniResponse::Failed(_));
+        self.metrics
+            .cni_request(command, succeeded, started.elapsed());
+        Ok(response)
+    }
+
     pub async fn datapath(&self) -> DatapathStatus {
         let Some(probe) = self.probe.get().cloned() else {
             return DatapathStatus::default();

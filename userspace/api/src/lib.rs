@@ -5,6 +5,7 @@
 //! [`Status`] and [`ServiceInfo`] are also the CLI's JSON: add fields, never rename them.
 
 mod client;
+pub mod cni;
 mod service;
 mod status;
 
@@ -18,6 +19,7 @@ pub use status::*;
 
 pub const DEFAULT_STATE_DIR: &str = "/var/run/fairlead";
 pub const DEFAULT_BPFFS: &str = "/sys/fs/bpf/fairlead";
+pub const DEFAULT_SYSCTL_DIR: &str = "/proc/sys/net";
 pub const DEFAULT_CNI_CONF_DIR: &str = "/etc/cni/net.d";
 
 /// The longest request line that the agent reads.
@@ -30,6 +32,8 @@ pub fn socket_path(state_dir: &Path) -> PathBuf {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Request {
+    /// Answered by one `Cni`.
+    Cni(cni::CniRequest),
     /// Answered by one `Status`.
     Status,
     /// Answered by one `Service` each, in order of namespace and name.
@@ -43,6 +47,7 @@ pub enum Request {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Response {
+    Cni(cni::CniResponse),
     Status(Box<Status>),
     Service(Box<ServiceInfo>),
     LogLevel {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use aya::maps::Map as LoadedMap;
 use aya::programs::{Program, ProgramError};
@@ -27,15 +27,32 @@ pub struct DatapathOptions {
     pub max_flows: Option<u32>,
     /// The most detailed level that the programs log at. With none the verifier removes the code.
     pub log_level: Option<tracing::Level>,
-    /// Programs that will not be attached, and need not be verified.
-    pub unused_programs: Vec<&'static str>,
+    /// Programs that are loaded only when first asked for.
+    pub deferred_programs: Vec<&'static str>,
 }
 
-/// The loaded programs, by their names in [`fairlead_abi::maps::programs`]. Cheap to clone.
-#[derive(Clone, Debug)]
-pub struct Programs(Arc<BTreeMap<&'static str, (OwnedFd, u32)>>);
+/// The programs, by their names in [`fairlead_abi::maps::programs`]. Cheap to clone.
+#[derive(Clone)]
+pub struct Programs(Arc<ProgramSet>);
+
+struct ProgramSet {
+    object: Mutex<Ebpf>,
+    loaded: BTreeMap<&'static str, OnceLock<(OwnedFd, u32)>>,
+}
 
 impl Programs {
+    fn load(object: Ebpf, deferred: &[&str]) -> Result<Self> {
+        let names = programs::TC.iter().copied().chain([programs::XDP]);
+        let programs = Self(Arc::new(ProgramSet {
+            object: Mutex::new(object),
+            loaded: names.clone().map(|name| (name, OnceLock::new())).collect(),
+        }));
+        for name in names.filter(|name| !deferred.contains(name)) {
+            programs.get(name)?;
+        }
+        Ok(programs)
+    }
+
     pub fn fd(&self, name: &str) -> Result<BorrowedFd<'_>> {
         self.get(name).map(|(fd, _)| fd.as_fd())
     }
@@ -45,8 +62,20 @@ impl Programs {
         self.get(name).map(|(_, id)| *id)
     }
 
+    pub fn name_of(&self, id: u32) -> Option<&'static str> {
+        let mut all = self.0.loaded.iter();
+        all.find_map(|(&name, loaded)| (loaded.get()?.1 == id).then_some(name))
+    }
+
     fn get(&self, name: &str) -> Result<&(OwnedFd, u32)> {
-        (self.0.get(name)).ok_or_else(|| Error::Load(format!("{name} is not among them")))
+        let unknown = || Error::Load(format!("{name} is not among them"));
+        let (name, slot) = self.0.loaded.get_key_value(name).ok_or_else(unknown)?;
+        let mut object = self.0.object.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(loaded) = slot.get() {
+            return Ok(loaded);
+        }
+        let loaded = load_program(&mut object, name)?;
+        Ok(slot.get_or_init(|| loaded))
     }
 }
 
@@ -106,14 +135,10 @@ impl Datapath {
         // aya adopts whatever is pinned, so check the layouts before a program depends on them.
         let directory = pinned.unwrap_or(Path::new(""));
         let maps = Maps::collect(directory, |name| share_map(&ebpf, name))?;
-        let programs = (programs::TC.iter().chain([&programs::XDP]))
-            .filter(|name| !options.unused_programs.contains(name))
-            .map(|&name| Ok((name, load_program(&mut ebpf, name)?)))
-            .collect::<Result<_>>()?;
         let log = (options.log_level).and_then(|_| aya_log::EbpfLogger::init(&mut ebpf).ok());
         Ok(Self {
             maps,
-            programs: Programs(Arc::new(programs)),
+            programs: Programs::load(ebpf, &options.deferred_programs)?,
             log: log.map(ProgramLog),
             _lock: None,
         })

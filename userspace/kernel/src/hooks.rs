@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use fairlead_abi::IfIndex;
-use fairlead_abi::maps::programs;
 use fairlead_model::network::Link as Device;
 
 use crate::bpf::Link;
@@ -188,8 +187,7 @@ impl Hooks {
                     Hook::NativeXdp | Hook::GenericXdp => None,
                 };
                 for (id, clsact) in linked.into_iter().chain(filtered.map(|id| (id, true))) {
-                    let mut names = programs::TC.iter().copied().chain([programs::XDP]);
-                    let program = names.find(|name| self.programs.id(name).ok() == Some(id));
+                    let program = self.programs.name_of(id);
                     found.push(Attachment {
                         device: device.name.clone(),
                         hook,

@@ -213,7 +213,9 @@ impl PodWiring {
                 self.maps.locals.remove(&ip.into())?;
             }
         }
-        self.maps.generation.raise()?;
+        if !addresses.is_empty() {
+            self.maps.generation.raise()?;
+        }
         netlink.delete_link(host_name)?;
         device.map_or(Ok(()), |device| self.hooks.forget(device))
     }
@@ -264,7 +266,7 @@ impl PodWiring {
     }
 
     /// The pods' addresses in the locals table.
-    pub fn entries(&self) -> Result<Vec<(IpAddr, Local)>> {
+    pub fn entries(&self) -> Result<Vec<IpAddr>> {
         let entries = self
             .maps
             .locals
@@ -272,7 +274,7 @@ impl PodWiring {
             .collect::<Result<Vec<_>>>()?
             .into_iter();
         let pods = entries.filter(|(_, local)| local.flags.has(LocalFlags::POD));
-        Ok(pods.map(|(address, local)| (address.ip(), local)).collect())
+        Ok(pods.map(|(address, _)| address.ip()).collect())
     }
 
     /// Removes the entry of an address that no pod holds.

@@ -13,7 +13,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueEnum}
 use ipnet::IpNet;
 
 use super::values::{self, Listen};
-use super::{LogFormat, Mode, NodePortAddresses, Routing, Xdp};
+use super::{LogFormat, Mode, NodePortAddresses, Routing, TcAttach, Xdp};
 
 /// One comma-separated value. Under its own name, clap would take it for many.
 type List<T> = Vec<T>;
@@ -79,6 +79,17 @@ pub(super) struct Given {
     /// How outside traffic is taken from the node's devices
     #[arg(long, default_value = "auto", help_heading = "Data path")]
     pub xdp: Xdp,
+    /// How the TC programs are attached
+    #[arg(long, default_value = "auto", help_heading = "Data path")]
+    pub tc_attach: TcAttach,
+    /// The tunnel's UDP port, which must be the same on every node
+    #[arg(long, value_name = "PORT", default_value_t = 8472,
+        value_parser = clap::value_parser!(u16).range(1..), help_heading = "Data path")]
+    pub vxlan_port: u16,
+    /// The MTU of new pods and of the tunnel [default: by the node's devices]
+    #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u16).range(1280..),
+        help_heading = "Data path")]
+    pub mtu: Option<u16>,
     /// How outside traffic reaches a backend on another node; only `snat` is available
     #[arg(long, default_value = "snat", value_parser = forwarding, help_heading = "Data path")]
     pub forwarding: String,
@@ -100,6 +111,9 @@ pub(super) struct Given {
     /// Pod traffic that leaves the cluster takes the node's address, except to these
     #[arg(long, value_name = "CIDRS", value_parser = values::cidrs, help_heading = "Addresses")]
     pub non_masquerade_cidrs: Vec<List<IpNet>>,
+    /// Whether pod traffic that leaves the cluster is masqueraded at all [default: true]
+    #[arg(long, help_heading = "Addresses")]
+    pub masquerade: Option<bool>,
     /// The ClusterIP ranges [default: the ServiceCIDR objects]
     #[arg(long, value_name = "CIDRS", value_parser = values::cidrs, help_heading = "Addresses")]
     pub service_cidr: Vec<List<IpNet>>,
@@ -128,6 +142,10 @@ pub(super) struct Given {
     #[arg(long, value_name = "DIR", default_value = fairlead_api::DEFAULT_CNI_CONF_DIR,
         help_heading = "Directories")]
     pub cni_conf_dir: PathBuf,
+    /// A writable mount of /proc/sys/net, for a container whose own is read-only
+    #[arg(long, value_name = "DIR", default_value = fairlead_api::DEFAULT_SYSCTL_DIR,
+        help_heading = "Directories")]
+    pub sysctl_dir: PathBuf,
 
     /// Serves /healthz, /livez and /readyz, or `off` [default: 0.0.0.0:10256]
     #[arg(long, value_name = "ADDR", value_parser = values::listen, help_heading = "Observing")]

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use fairlead_abi::IfIndex;
-use fairlead_abi::maps::programs::{FROM_HOST, FROM_NETWORK, TO_NETWORK, XDP};
+use fairlead_abi::maps::programs::{
+    FROM_HOST, FROM_IP_DEVICE, FROM_NETWORK, TO_IP_DEVICE, TO_NETWORK, XDP,
+};
 use fairlead_model::network::{Host, Link, LinkKind, Plan, Role, is_pod_device};
 
 use super::Tally;
@@ -94,6 +96,12 @@ impl Attacher {
         let mut programs = match role {
             None => return Vec::new(),
             Some(Role::Host) => return vec![(Hook::EGRESS, FROM_HOST)],
+            Some(_) if !link.ethernet => {
+                return vec![
+                    (Hook::EGRESS, TO_IP_DEVICE),
+                    (Hook::INGRESS, FROM_IP_DEVICE),
+                ];
+            }
             Some(_) => vec![(Hook::EGRESS, TO_NETWORK), (Hook::INGRESS, FROM_NETWORK)],
         };
         let has_driver = matches!(link.kind, LinkKind::Plain | LinkKind::Bond);

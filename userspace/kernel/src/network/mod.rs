@@ -27,6 +27,8 @@ pub struct Applied {
     pub own: OwnDevices,
     pub node_port_addresses: Vec<IpAddr>,
     pub changes: u64,
+    /// The changes that were needed although the plan was the same as before.
+    pub repairs: u64,
     /// What the plan left out. Another pass would not help.
     pub problems: Vec<String>,
     /// What the kernel refused, without stopping the rest.
@@ -58,6 +60,8 @@ pub struct Network {
     maps: Maps,
     sysctls: Sysctls,
     attacher: attach::Attacher,
+    /// The last plan, if the kernel took all of it.
+    in_force: Option<Plan>,
 }
 
 impl Network {
@@ -68,6 +72,7 @@ impl Network {
             maps: maps.clone(),
             sysctls,
             attacher: attach::Attacher::new(hooks, xdp),
+            in_force: None,
         })
     }
 
@@ -75,6 +80,7 @@ impl Network {
     /// whole cannot work. Tables come before hooks, and hooks before the routes that feed them.
     pub fn apply(&mut self, config: &Config, cluster: &Cluster) -> Result<Applied> {
         let mut tally = Tally::default();
+        let in_force = self.in_force.take();
         let (mut host, mut routes) = self.observe()?;
         let own = Inputs {
             config,
@@ -97,17 +103,25 @@ impl Network {
         self.attacher
             .apply(&mut self.netlink, &plan, &host, &mut tally)?;
         self.apply_routes(&plan, &host, &routes, &mut tally)?;
-        Ok(Applied {
+        let applied = Applied {
             own,
-            node_port_addresses: plan.node_port_addresses,
+            repairs: if in_force.as_ref() == Some(&plan) {
+                tally.changes
+            } else {
+                0
+            },
+            node_port_addresses: plan.node_port_addresses.clone(),
             changes: tally.changes,
             problems: plan
                 .problems
-                .into_iter()
+                .iter()
+                .cloned()
                 .chain(self.attacher.problems())
                 .collect(),
             failures: tally.failures,
-        })
+        };
+        self.in_force = applied.failures.is_empty().then_some(plan);
+        Ok(applied)
     }
 
     fn observe(&mut self) -> Result<(Host, Routes)> {

@@ -30,8 +30,7 @@ impl Inputs<'_> {
                 Some(Role::Host)
             } else if link.name == TUNNEL_DEVICE {
                 Some(Role::Tunnel)
-            } else if !link.ethernet
-                || link.kind == LinkKind::Dummy
+            } else if link.kind == LinkKind::Dummy
                 || link.name == HOST_PEER
                 || is_pod_device(&link.name)
             {

@@ -112,7 +112,7 @@ pub struct TunnelPeers {
     pub remotes: HashMap<Mac, IpAddr>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Plan {
     pub settings: Settings,
     /// The node's own addresses. Pods are not planned here.

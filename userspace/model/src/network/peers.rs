@@ -36,7 +36,7 @@ impl<'a> Inputs<'a> {
         let own_ranges = self.served_pod_ranges();
         let own_addresses = self.primary_addresses();
         let underlay = self.tunnel_source().map(Family::of);
-        let mut owners = HashMap::new();
+        let mut owners = HashMap::<IpNet, &str>::new();
         let mut peers = Vec::new();
         let others = self
             .cluster
@@ -54,7 +54,7 @@ impl<'a> Inputs<'a> {
                 } else if own_addresses.iter().any(|ip| range.contains(ip)) {
                     Err("it holds this node's address".into())
                 } else if let Some(owner) = owners.get(&range) {
-                    Err(format!("Node {} has it too", str::escape_debug(owner)))
+                    Err(format!("Node {} has it too", owner.escape_debug()))
                 } else {
                     self.path_to(node, Family::of(range.addr()), underlay, &own_addresses)
                 };

@@ -1,0 +1,33 @@
+//! `fairlead cleanup`.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use fairlead_kernel::Sysctls;
+use fairlead_kernel::cleanup::Cleanup;
+
+use crate::pods::{Conflist, Store};
+use crate::surface::StateLock;
+
+/// Removes all that Fairlead put on the node. It refuses while an agent is running.
+pub fn cleanup(
+    state_dir: &Path,
+    bpffs: &Path,
+    cni_conf_dir: &Path,
+    sysctl_dir: &Path,
+) -> Result<()> {
+    let kernel = Cleanup::begin(bpffs)?;
+    let _lock = state_dir
+        .exists()
+        .then(|| StateLock::acquire(state_dir))
+        .transpose()?;
+    // First, so that the runtime starts no more pods with us.
+    Conflist::new(cni_conf_dir, state_dir)?.remove()?;
+    kernel.run(&Sysctls::new(sysctl_dir, state_dir))?;
+    Store::at(state_dir).erase()?;
+    crate::pods::remove_file(&fairlead_api::socket_path(state_dir))?;
+    // It stays if it is a mount point, or holds somebody's files.
+    let _ = fs::remove_dir(state_dir);
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! The agent's options, in the terms of the model and the kernel.
+
+use std::time::Duration;
+
+use fairlead_abi::Timeouts;
+use fairlead_kernel::hooks::TcMechanism;
+use fairlead_kernel::network::XdpMode;
+use fairlead_model::network::{Config, PodDetection, Transport};
+
+use crate::options::{DetectLocal, FlowTimeouts, Mode, Options, Routing, TcAttach, Xdp};
+
+pub fn network(options: &Options) -> Config {
+    let nodeport_addresses = options.nodeport_addresses.clone();
+    Config {
+        node_name: options.node_name.as_str().into(),
+        node_ip: options.node_ip,
+        proxy_mode: options.mode == Mode::Proxy,
+        transport: match options.routing {
+            Routing::Auto => Transport::Auto,
+            Routing::Direct => Transport::Direct,
+            Routing::Vxlan => Transport::Vxlan,
+        },
+        tunnel_port: options.vxlan_port,
+        pod_mtu: options.mtu.map(u32::from),
+        masquerade: options.masquerade,
+        cluster_ranges: options.cluster_cidrs.clone(),
+        non_masquerade_ranges: options.non_masquerade_cidrs.clone(),
+        pod_detection: match &options.detect_local {
+            DetectLocal::ClusterCidr => PodDetection::ClusterRanges,
+            DetectLocal::NodeCidr => PodDetection::NodeRanges,
+            DetectLocal::BridgeInterface(name) => PodDetection::Bridge(name.clone()),
+            DetectLocal::InterfaceNamePrefix(prefix) => PodDetection::DevicePrefix(prefix.clone()),
+        },
+        serves_node_ports: Box::new(move |ip, primary| nodeport_addresses.admits(ip, primary)),
+        timeouts: timeouts(&options.flow_timeouts),
+    }
+}
+
+fn timeouts(given: &FlowTimeouts) -> Timeouts {
+    let seconds = |given: Option<Duration>, default| {
+        given.map_or(default, |time| {
+            time.as_secs().try_into().unwrap_or(u32::MAX)
+        })
+    };
+    let default = Timeouts::DEFAULT;
+    Timeouts {
+        established: seconds(given.tcp_established, default.established),
+        half_closed: seconds(given.tcp_close_wait, default.half_closed),
+        datagram: seconds(given.udp, default.datagram),
+        datagram_stream: seconds(given.udp_stream, default.datagram_stream),
+        ..default
+    }
+}
+
+pub fn tc_mechanism(options: &Options) -> TcMechanism {
+    match options.tc_attach {
+        TcAttach::Auto => TcMechanism::Auto,
+        TcAttach::Tcx => TcMechanism::Tcx,
+        TcAttach::Clsact => TcMechanism::Clsact,
+    }
+}
+
+pub fn xdp(options: &Options) -> XdpMode {
+    match (options.mode, options.xdp) {
+        (Mode::Full, Xdp::Auto) => XdpMode::Auto,
+        (Mode::Full, Xdp::Native) => XdpMode::Native,
+        (Mode::Full, Xdp::Generic) => XdpMode::Generic,
+        (Mode::Proxy, Xdp::Native | Xdp::Generic) => {
+            tracing::warn!(
+                "ignoring --xdp: with --mode proxy every flow crosses the kernel's stack"
+            );
+            XdpMode::Off
+        }
+        (Mode::Proxy, Xdp::Auto) | (_, Xdp::Off) => XdpMode::Off,
+    }
+}

@@ -1,0 +1,150 @@
+//! The node's network: devices, routes, hooks and pods. It is kept on a thread of its own, which
+//! hears of the cluster from the reconcile loop and of the host from netlink.
+
+mod cleanup;
+mod config;
+mod status;
+mod worker;
+
+use std::net::IpAddr;
+use std::sync::{Arc, mpsc};
+
+use anyhow::{Context, Result};
+use fairlead_abi::maps::programs;
+use fairlead_api::cni::{CniResponse, Code};
+use fairlead_kernel::hooks::Hooks;
+use fairlead_kernel::network::Network;
+use fairlead_kernel::pod::PodWiring;
+use fairlead_kernel::preflight::{self, Capability};
+use fairlead_kernel::services::HostPorts;
+use fairlead_kernel::{Datapath, DatapathOptions, Pins, Sysctls, objects};
+use fairlead_model::objects::{Name, Node};
+use ipnet::IpNet;
+use tokio::sync::{oneshot, watch};
+
+pub use cleanup::cleanup;
+
+use crate::options::{Mode, Options};
+use crate::pods::{Conflist, Pods};
+use crate::surface::Surface;
+use worker::{Event, Worker};
+
+/// Checks the node, adopts or creates the pinned maps, and loads the programs.
+pub fn open_datapath(options: &Options) -> Result<Datapath> {
+    let mut needed = Capability::DATAPATH.to_vec();
+    // Most nodes have no use for these, and verifying a program takes time.
+    let mut deferred = vec![
+        programs::FROM_IP_DEVICE,
+        programs::TO_IP_DEVICE,
+        programs::XDP,
+    ];
+    match options.mode {
+        Mode::Full => needed.push(Capability::SYS_ADMIN),
+        Mode::Proxy => deferred.extend([programs::FROM_POD, programs::TO_POD]),
+    }
+    preflight::check_kernel()?;
+    preflight::check_capabilities(&needed)?;
+    let settings = DatapathOptions {
+        max_flows: options.max_flows,
+        log_level: options.datapath_log.then_some(tracing::Level::TRACE),
+        deferred_programs: deferred,
+    };
+    let mut datapath = Datapath::open(objects::PROGRAMS, &options.bpffs, &settings)?;
+    if let Some(log) = datapath.take_log() {
+        log.forward()
+            .context("cannot start the thread for the programs' log")?;
+    }
+    Ok(datapath)
+}
+
+/// Nothing here blocks. Changes that come close together are applied together.
+#[derive(Clone)]
+pub struct NodeNetwork {
+    events: mpsc::Sender<Event>,
+    nodeport_addresses: watch::Receiver<Vec<IpAddr>>,
+}
+
+impl NodeNetwork {
+    /// Takes over the pods of an earlier agent, and serves the surface's status and CNI requests.
+    /// Hooks and routes stay as they are until [`Self::activate`].
+    pub fn start(
+        options: &Options,
+        datapath: &Datapath,
+        surface: &Surface,
+        host_ports: HostPorts,
+    ) -> Result<Self> {
+        let maps = datapath.maps();
+        let mechanism = config::tc_mechanism(options);
+        let hooks = Arc::new(Hooks::new(
+            datapath.programs(),
+            &Pins::at(&options.bpffs),
+            mechanism,
+        ));
+        let sysctls = Sysctls::new(&options.sysctl_dir, &options.state_dir);
+        let network = Network::new(maps, hooks.clone(), sysctls.clone(), config::xdp(options))?;
+        // Listen before the first look at the host, so that no change falls between.
+        let (events, inbox) = mpsc::channel();
+        worker::forward_kernel_changes(events.clone())?;
+
+        let pods = match options.mode {
+            Mode::Proxy => None,
+            Mode::Full => {
+                let wiring = PodWiring::new(maps, hooks.clone(), sysctls);
+                let pods = Arc::new(Pods::restore(&options.state_dir, wiring, host_ports)?);
+                Some((
+                    pods,
+                    Conflist::new(&options.cni_conf_dir, &options.state_dir)?,
+                ))
+            }
+        };
+        let served = pods.as_ref().map(|(pods, _)| pods.clone());
+        surface.set_cni(Arc::new(move |request| match &served {
+            Some(pods) => pods.serve(request),
+            None => CniResponse::Failed(Code::TRY_LATER.because(
+                "the agent runs with --mode proxy, which leaves pods to another CNI plugin",
+            )),
+        }));
+        let probed = maps.clone();
+        surface.set_probe(Arc::new(move || status::read(&probed, &hooks)));
+
+        let (announce, nodeport_addresses) = watch::channel(Vec::new());
+        Worker::new(options, network, pods, surface, announce).spawn(inbox)?;
+        Ok(Self {
+            events,
+            nodeport_addresses,
+        })
+    }
+
+    pub fn set_node(&self, name: Name, node: Option<Arc<Node>>) {
+        self.send(Event::Node(name, node));
+    }
+
+    pub fn set_service_ranges(&self, ranges: Vec<IpNet>) {
+        self.send(Event::ServiceRanges(ranges));
+    }
+
+    /// For a ClusterIP that no range covers.
+    pub fn set_cluster_ip(&self, ip: IpAddr, present: bool) {
+        self.send(Event::ClusterIp(ip, present));
+    }
+
+    /// Call it once the view of the cluster is complete and the Services are in the maps. When it
+    /// returns, the programs are attached and pods can be added.
+    pub async fn activate(&self) -> Result<()> {
+        let (reply, outcome) = oneshot::channel();
+        self.send(Event::Activate(reply));
+        outcome
+            .await
+            .context("the thread for the node's network has stopped")?
+    }
+
+    /// The node's addresses that serve NodePorts.
+    pub fn nodeport_addresses(&self) -> watch::Receiver<Vec<IpAddr>> {
+        self.nodeport_addresses.clone()
+    }
+
+    fn send(&self, event: Event) {
+        // The worker ends only with the process.
+        let _ = self.events.send(event);
+    }
+}

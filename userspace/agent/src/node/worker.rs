@@ -1,0 +1,248 @@
+//! Decides when the node's network is gone over, and reports how that went.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use fairlead_kernel::netlink::{Change, Monitor};
+use fairlead_kernel::network::Network;
+use fairlead_model::network::{Cluster, Config};
+use fairlead_model::objects::{Name, Node};
+use ipnet::IpNet;
+use tokio::sync::{oneshot, watch};
+
+use crate::health::Health;
+use crate::metrics::Metrics;
+use crate::options::Options;
+use crate::pods::{Conflist, Pods};
+use crate::surface::Surface;
+
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const PROBLEMS_SHOWN: usize = 5;
+
+pub enum Event {
+    Node(Name, Option<Arc<Node>>),
+    ServiceRanges(Vec<IpNet>),
+    ClusterIp(IpAddr, bool),
+    Kernel(Change),
+    Activate(oneshot::Sender<Result<()>>),
+}
+
+pub fn forward_kernel_changes(events: Sender<Event>) -> Result<()> {
+    let mut monitor = Monitor::open()?;
+    spawn("netlink", move || {
+        loop {
+            let changes = monitor.wait().unwrap_or_else(|error| {
+                tracing::warn!("{error}");
+                thread::sleep(Duration::from_secs(1));
+                vec![Change::Missed]
+            });
+            if changes
+                .into_iter()
+                .any(|change| events.send(Event::Kernel(change)).is_err())
+            {
+                return;
+            }
+        }
+    })
+}
+
+/// An agent that lost one of these threads would look healthy and follow nothing.
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let guarded = move || {
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).is_err() {
+            std::process::exit(1);
+        }
+    };
+    let thread = thread::Builder::new().name(name.into()).spawn(guarded);
+    thread
+        .map(drop)
+        .with_context(|| format!("cannot start the {name} thread"))
+}
+
+pub struct Worker {
+    config: Config,
+    cluster: Cluster,
+    network: Network,
+    pods: Option<(Arc<Pods>, Conflist)>,
+    health: Health,
+    metrics: Metrics,
+    nodeport_addresses: watch::Sender<Vec<IpAddr>>,
+    sync_period: Duration,
+    /// None until the view of the cluster is complete.
+    schedule: Option<Schedule>,
+    pod_problems: Vec<String>,
+}
+
+struct Schedule {
+    next_pass: Instant,
+    /// When the pods are gone over too.
+    next_sync: Instant,
+    /// Each pass is followed by a rest as long as itself, however fast things change.
+    rested: Instant,
+    retry: Duration,
+}
+
+impl Worker {
+    pub fn new(
+        options: &Options,
+        network: Network,
+        pods: Option<(Arc<Pods>, Conflist)>,
+        surface: &Surface,
+        nodeport_addresses: watch::Sender<Vec<IpAddr>>,
+    ) -> Self {
+        Self {
+            config: super::config::network(options),
+            cluster: Cluster::default(),
+            network,
+            pods,
+            health: surface.health.clone(),
+            metrics: surface.metrics.clone(),
+            nodeport_addresses,
+            sync_period: options.sync_period,
+            schedule: None,
+            pod_problems: Vec::new(),
+        }
+    }
+
+    pub fn spawn(mut self, inbox: Receiver<Event>) -> Result<()> {
+        spawn("node", move || {
+            loop {
+                let due = self.schedule.as_ref().map(|schedule| schedule.next_pass);
+                let wait = due.map(|due| due.saturating_duration_since(Instant::now()));
+                match inbox.recv_timeout(wait.unwrap_or(Duration::MAX)) {
+                    Ok(event) => self.take(event),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return,
+                }
+                inbox.try_iter().for_each(|event| self.take(event));
+                if self
+                    .schedule
+                    .as_ref()
+                    .is_some_and(|it| it.next_pass <= Instant::now())
+                {
+                    // It is reported as a problem, and tried again.
+                    let _ = self.pass();
+                }
+            }
+        })
+    }
+
+    fn take(&mut self, event: Event) {
+        let cluster = &mut self.cluster;
+        let changed = match event {
+            // The pods on this node go on working while its Node is being registered again.
+            Event::Node(name, None) if name == self.config.node_name => false,
+            Event::Node(name, None) => cluster.nodes.remove(&name).is_some(),
+            Event::Node(name, Some(node)) => {
+                (cluster.nodes.insert(name, node.clone())).is_none_or(|old| {
+                    old.addresses != node.addresses || old.pod_cidrs != node.pod_cidrs
+                })
+            }
+            Event::ServiceRanges(ranges) => {
+                cluster.service_ranges = ranges;
+                true
+            }
+            Event::ClusterIp(ip, true) => cluster.lone_cluster_ips.insert(ip),
+            Event::ClusterIp(ip, false) => cluster.lone_cluster_ips.remove(&ip),
+            Event::Kernel(Change::Host) => true,
+            Event::Kernel(Change::Missed) => {
+                self.schedule
+                    .iter_mut()
+                    .for_each(|it| it.next_sync = Instant::now());
+                true
+            }
+            Event::Kernel(Change::PodGone(device)) => {
+                self.pods.iter().for_each(|(pods, _)| pods.reclaim(&device));
+                false
+            }
+            Event::Activate(reply) => {
+                let _ = reply.send(self.pass());
+                false
+            }
+        };
+        if let Some(schedule) = self.schedule.as_mut().filter(|_| changed) {
+            schedule.next_pass = schedule.next_pass.min(schedule.rested);
+        }
+    }
+
+    fn pass(&mut self) -> Result<()> {
+        let started = Instant::now();
+        let last = self.schedule.as_ref();
+        let next_sync = last
+            .map(|last| last.next_sync)
+            .filter(|&next| next > started);
+        let retry = last.map_or(FIRST_RETRY, |last| last.retry);
+
+        let mut problems = Vec::new();
+        let outcome = self.apply(next_sync.is_none(), &mut problems);
+        let complete = matches!(outcome, Ok(true));
+        // An error in the first pass ends the agent, which says so itself.
+        if let (Err(error), Some(_)) = (&outcome, &self.schedule) {
+            problems.insert(0, format!("{error:#}"));
+        }
+        self.health.set_problem("network", summary(problems));
+
+        let now = Instant::now();
+        let next_sync = next_sync.unwrap_or(now + self.sync_period);
+        self.schedule = Some(Schedule {
+            next_pass: if complete {
+                next_sync
+            } else {
+                next_sync.min(now + retry)
+            },
+            next_sync,
+            rested: now + (now - started),
+            retry: if complete {
+                FIRST_RETRY
+            } else {
+                self.sync_period.min(retry * 2)
+            },
+        });
+        outcome.map(drop)
+    }
+
+    /// Returns whether the kernel took everything.
+    fn apply(&mut self, sync_pods: bool, problems: &mut Vec<String>) -> Result<bool> {
+        let applied = self.network.apply(&self.config, &self.cluster)?;
+        tracing::debug!(changes = applied.changes, "went over the node's network");
+        problems.extend(applied.failures.iter().map(ToString::to_string));
+        problems.extend(applied.problems);
+        self.nodeport_addresses.send_if_modified(|addresses| {
+            let old = std::mem::replace(addresses, applied.node_port_addresses);
+            old != *addresses
+        });
+        let mut repairs = applied.repairs;
+        if let Some((pods, conflist)) = &self.pods {
+            if sync_pods {
+                self.pod_problems.clear();
+                let changes = pods.sync(&mut self.pod_problems)?;
+                // The first time, the changes are the swap to our programs.
+                repairs += self.schedule.as_ref().map_or(0, |_| changes);
+            }
+            problems.extend(self.pod_problems.iter().cloned());
+            pods.offer(&applied.own);
+            if !applied.own.pod_ranges.is_empty() {
+                conflist.ensure()?;
+            }
+        }
+        if repairs > 0 {
+            tracing::warn!(
+                repairs,
+                "put right changes that were made to the node's network"
+            );
+            self.metrics.repaired(repairs);
+        }
+        Ok(applied.failures.is_empty())
+    }
+}
+
+fn summary(mut problems: Vec<String>) -> Option<String> {
+    let more = problems.len().saturating_sub(PROBLEMS_SHOWN);
+    problems.truncate(PROBLEMS_SHOWN);
+    problems.extend((more > 0).then(|| format!("and {more} more")));
+    (!problems.is_empty()).then(|| problems.join("; "))
+}

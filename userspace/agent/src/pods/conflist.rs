@@ -1,0 +1,81 @@
+//! The file that tells the container runtime to call our plugin.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::remove_file;
+
+const PLUGIN: &str = "fairlead-cni";
+
+pub struct Conflist {
+    directory: PathBuf,
+    socket: PathBuf,
+}
+
+impl Conflist {
+    pub fn new(directory: &Path, state_dir: &Path) -> Result<Self> {
+        let socket = std::path::absolute(fairlead_api::socket_path(state_dir))?;
+        Ok(Self {
+            directory: directory.to_owned(),
+            socket,
+        })
+    }
+
+    /// Writes it unless it is right already. Plugins that were chained after ours stay.
+    pub fn ensure(&self) -> Result<()> {
+        let path = self.path();
+        let found = fs::read(&path)
+            .ok()
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        let wanted = self.content(found.as_ref().unwrap_or(&Value::Null));
+        if found.as_ref() == Some(&wanted) {
+            return Ok(());
+        }
+        let write = || {
+            fs::create_dir_all(&self.directory)?;
+            let mut draft = File::create(self.draft())?;
+            draft.write_all(format!("{wanted:#}\n").as_bytes())?;
+            draft.sync_all()?;
+            fs::rename(self.draft(), &path)
+        };
+        write()
+            .with_context(|| format!("cannot write {} (check --cni-conf-dir)", path.display()))?;
+        tracing::info!(path = %path.display(), "wrote the CNI configuration");
+        Ok(())
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        remove_file(&self.draft())?;
+        remove_file(&self.path())
+    }
+
+    fn content(&self, found: &Value) -> Value {
+        let ours = json!({
+            "type": PLUGIN,
+            "socket": self.socket.to_string_lossy(),
+            "capabilities": {"portMappings": true},
+        });
+        let listed = found["plugins"].as_array().into_iter().flatten();
+        let chained = listed.filter(|plugin| plugin["type"] != PLUGIN).cloned();
+        // At 1.1.0 runtimes poll STATUS, and would mark the node NotReady whenever the agent
+        // restarts. containerd 1.6 also refuses results of that version.
+        json!({
+            "cniVersion": "1.0.0",
+            "name": "fairlead",
+            "plugins": Value::from_iter([ours].into_iter().chain(chained)),
+        })
+    }
+
+    fn path(&self) -> PathBuf {
+        self.directory.join("05-fairlead.conflist")
+    }
+
+    /// Runtimes ignore this extension.
+    fn draft(&self) -> PathBuf {
+        self.path().with_extension("draft")
+    }
+}
