@@ -1,6 +1,12 @@
 //! End-to-end tests: real sockets in a lab, one module for each feature.
 
+mod allow_lists;
+mod balancing;
 mod cluster;
+mod control_plane;
 mod lab;
+mod migration;
 mod old_kernel;
 mod packets;
+mod scenarios;
+mod semantics;

@@ -2,13 +2,14 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{fmt, iter, thread};
 
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Deserialize;
 use socket2::{Domain, Socket, Type};
-
-use crate::deadline;
 
 /// Displays as Kubernetes spells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
@@ -128,7 +129,7 @@ impl Connection {
             socket.set_reuse_address(from.port() != 0)?;
             socket.bind(&from.into())?;
         }
-        socket.connect_timeout(&to.into(), limit)?;
+        connect(&socket, to, limit)?;
         let mut connection = Self {
             socket,
             greeting: None,
@@ -215,6 +216,34 @@ impl Connection {
     }
 }
 
+/// An ICMP error that arrives while `connect` still holds the socket, as it does over veths, is
+/// only noted, and would fail the connection at the next retransmission. This asks for it at once.
+fn connect(socket: &Socket, to: SocketAddr, limit: Duration) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    match socket.connect(&to.into()) {
+        Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => {
+            let check = || socket.take_error()?.map_or(Ok(()), Err);
+            check()?;
+            let limit = PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX);
+            let ready = loop {
+                match poll(
+                    &mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)],
+                    limit,
+                ) {
+                    Err(Errno::EINTR) => {}
+                    ready => break ready?,
+                }
+            };
+            check()?;
+            if ready == 0 {
+                return Err(ErrorKind::TimedOut.into());
+            }
+        }
+        done => done?,
+    }
+    socket.set_nonblocking(false)
+}
+
 /// Reads on through signals, which interrupt any socket that has a timeout.
 struct Steady<'a>(&'a Socket);
 
@@ -236,7 +265,7 @@ pub(crate) fn attempt(
     to: SocketAddr,
     limit: Duration,
 ) -> Outcome {
-    Connection::open(protocol, from, to, limit.min(deadline()))
+    Connection::open(protocol, from, to, limit)
         .and_then(|connection| connection.greet())
         .into()
 }

@@ -37,7 +37,7 @@ impl Deref for Host {
 }
 
 /// After this long without an answer, a probe counts as dropped.
-fn silence() -> Duration {
+pub(crate) fn silence() -> Duration {
     patiently(Duration::from_millis(700))
 }
 

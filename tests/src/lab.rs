@@ -177,6 +177,12 @@ impl Lab {
         )
     }
 
+    /// The same, with a name that no other has.
+    pub fn numbered_service(&self, prefix: &str) -> Service {
+        let number = self.services.fetch_add(1, Ordering::Relaxed);
+        Service::new(&format!("{prefix}-{number}"), number, &self.plan.families)
+    }
+
     #[track_caller]
     pub fn apply_service(&self, service: &Service) {
         for object in service.objects() {
@@ -211,6 +217,10 @@ impl Lab {
         if let Err(error) = self.store.apply(object) {
             panic!("applying {object}: {error:#}");
         }
+    }
+
+    pub fn try_apply_object(&self, object: &Value) -> anyhow::Result<()> {
+        self.store.apply(object)
     }
 
     #[track_caller]

@@ -29,6 +29,7 @@ mod objects;
 mod pod;
 pub mod programs;
 pub mod rig;
+pub mod scenario;
 mod scratch;
 mod server;
 mod service;

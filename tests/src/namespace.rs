@@ -157,6 +157,13 @@ impl Namespace {
         }
     }
 
+    /// Lets the kernel send every ICMP error, where it would send only a few each second.
+    #[track_caller]
+    pub fn unlimit_icmp(&self) {
+        self.sysctl("ipv4/icmp_ratemask", "0");
+        self.sysctl("ipv6/icmp/ratemask", "");
+    }
+
     /// Makes a device send real checksums and no oversized packets, which a veth otherwise skips.
     #[track_caller]
     pub fn offload_off(&self, device: &str) {

@@ -260,9 +260,8 @@ impl Node {
     /// Starts kube-proxy, in nftables mode unless `flags` say otherwise, and waits for its rules.
     #[track_caller]
     pub fn start_kube_proxy(&self, flags: &[&str]) {
-        // Its rejects are ICMP errors, of which the kernel would send only a few each second.
-        self.sysctl("ipv4/icmp_ratemask", "0");
-        self.sysctl("ipv6/icmp/ratemask", "");
+        // Its rejects are ICMP errors.
+        self.unlimit_icmp();
         let mut command = self.command(programs::tool("kube-proxy"));
         command
             .arg(self.source.0)

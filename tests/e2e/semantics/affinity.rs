@@ -1,0 +1,113 @@
+//! `sessionAffinity: ClientIP`.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::thread;
+use std::time::Duration;
+
+use fairlead_lab::addresses::{nth, outside_subnet};
+use fairlead_lab::{Family, Host, Lab, in_parallel, wait_until};
+use serde_json::json;
+
+use super::Cast;
+
+pub fn affinity_holds_until_the_backend_leaves(lab: &Lab) {
+    let cast = Cast::new(lab).with_spec(json!({"sessionAffinity": "ClientIP"}));
+    let both = [&cast.local, &cast.remote];
+    let wait_until_both_serve = |first_host: u32| {
+        // Only a client that the Service has never seen can show it. Each try is another.
+        for (family, protocol) in lab.variants() {
+            let (mut hosts, mut seen) = ((first_host..first_host + 100).cycle(), BTreeSet::new());
+            wait_until("new clients to be spread", || {
+                let ip = outside_address(family, hosts.next().unwrap());
+                let to = cast.service.load_balancer_ip(family);
+                seen.extend(
+                    lab.outside()
+                        .probe_from(protocol, (ip, 0).into(), to)
+                        .reply()
+                        .map(|reply| reply.backend),
+                );
+                seen.len() == 2
+            });
+        }
+    };
+    // Deprecated addresses are used only when asked for.
+    let more = Family::BOTH.map(|family| {
+        let add = |n| {
+            format!(
+                "address add {} dev eth0 {}\n",
+                outside_address(family, n),
+                family.pick("", "nodad preferred_lft 0")
+            )
+        };
+        (10..210).map(add).collect::<String>()
+    });
+    lab.outside().configure(&more.concat());
+
+    cast.set_backends(both);
+    wait_until_both_serve(10);
+    let sole_backend = |client: &Host, protocol, family| {
+        let node_port = lab.node(0).address(family, cast.service.node_port());
+        let frontends = [
+            cast.service.cluster_ip(family),
+            cast.service.external_ip(family),
+            node_port,
+        ];
+        let mut seen: BTreeSet<_> = frontends
+            .iter()
+            .flat_map(|&to| client.spread(protocol, to, 8).into_keys())
+            .collect();
+        assert_eq!(
+            seen.len(),
+            1,
+            "{family} {protocol} from {}: {seen:?}",
+            client.name()
+        );
+        seen.pop_first().unwrap()
+    };
+    let clients = [&cast.client, lab.outside()];
+    for (family, protocol) in lab.variants() {
+        for client in clients {
+            sole_backend(client, protocol, family);
+        }
+    }
+
+    // Whoever they had before, they now move to `remote`, and stay when `local` comes back.
+    for backend in both {
+        cast.set_backends([backend]);
+        cast.wait_for(backend.name());
+        for (family, protocol) in lab.variants() {
+            assert_eq!(
+                sole_backend(lab.outside(), protocol, family),
+                backend.name()
+            );
+        }
+    }
+    cast.set_backends(both);
+    wait_until_both_serve(110);
+    for (family, protocol) in lab.variants() {
+        for client in clients {
+            assert_eq!(sole_backend(client, protocol, family), "remote");
+        }
+    }
+}
+
+fn outside_address(family: Family, host: u32) -> IpAddr {
+    nth(outside_subnet(family), host)
+}
+
+pub fn affinity_expires(lab: &Lab) {
+    let spec = json!({"sessionAffinity": "ClientIP", "sessionAffinityConfig": {"clientIP": {"timeoutSeconds": 1}}});
+    let cast = Cast::new(lab).with_spec(spec);
+    cast.set_backends([&cast.local, &cast.remote]);
+    in_parallel(lab.variants(), |(family, protocol)| {
+        let to = cast.service.cluster_ip(family);
+        let first = cast.client.reach(protocol, to).backend;
+        // Time passing is what is being tested. Each round has an even chance.
+        let moved = (0..30).any(|_| {
+            thread::sleep(Duration::from_millis(1300));
+            cast.client.request(protocol, to).backend != first
+        });
+        assert!(moved, "{family} {protocol} stayed with {first}");
+    });
+}

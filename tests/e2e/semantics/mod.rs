@@ -1,0 +1,126 @@
+//! Service behaviour over time, which no scenario file can state, and faults that other data
+//! planes have shipped. kube-proxy runs the same checks, to show that they ask for the right thing.
+
+mod affinity;
+mod draining;
+mod sockets;
+mod udp;
+
+use std::net::SocketAddr;
+
+use fairlead_lab::{
+    Connection, DataPlane, Endpoint, Family, Host, Lab, Pod, Protocol, ReferencePlugin, Service,
+    in_parallel,
+};
+
+const CHECKS: &[fn(&Lab)] = &[
+    udp::a_udp_socket_follows_a_replaced_backend,
+    udp::a_udp_flow_stays_with_a_draining_backend,
+    udp::an_early_udp_sender_gets_through,
+    sockets::a_client_reconnects_to_the_service_address,
+    sockets::a_sidecar_sees_the_service_address,
+    draining::a_draining_backend_finishes_and_takes_more,
+    draining::an_open_connection_outlives_its_endpoint,
+    affinity::affinity_holds_until_the_backend_leaves,
+    affinity::affinity_expires,
+    draining::health_check_ports_count_local_endpoints,
+];
+
+#[test]
+fn with_fairlead() {
+    let lab = Lab::builder().native_xdp().start();
+    in_parallel(CHECKS, |check| check(&lab));
+}
+
+#[test]
+fn in_proxy_mode() {
+    let lab = Lab::builder()
+        .data_plane(DataPlane::Proxy(ReferencePlugin::Ptp))
+        .start();
+    in_parallel(CHECKS, |check| check(&lab));
+}
+
+#[test]
+fn with_kube_proxy() {
+    let lab = Lab::builder().data_plane(DataPlane::KubeProxy).start();
+    in_parallel(CHECKS, |check| check(&lab));
+}
+
+/// A client on the first node, and two backends of which only `local` is there too.
+struct Cast<'a> {
+    lab: &'a Lab,
+    client: Pod,
+    local: Pod,
+    remote: Pod,
+    service: Service,
+}
+
+impl<'a> Cast<'a> {
+    fn new(lab: &'a Lab) -> Self {
+        let service = lab.numbered_service("web").exposed();
+        let pod = |node, name| lab.node(node).pod(&format!("{}/{name}", service.name()));
+        Self {
+            lab,
+            client: pod(0, "client"),
+            local: pod(0, "local"),
+            remote: pod(1, "remote"),
+            service,
+        }
+    }
+
+    fn with_spec(self, spec: serde_json::Value) -> Self {
+        Self {
+            service: self.service.with_spec(spec),
+            ..self
+        }
+    }
+
+    fn set_backends(&self, backends: impl IntoIterator<Item = impl Into<Endpoint>>) {
+        self.lab
+            .apply_service(&self.service.clone().backends(backends));
+    }
+
+    /// Waits until new flows go to this backend alone.
+    fn wait_for(&self, backend: &str) {
+        for (family, protocol) in self.lab.variants() {
+            self.client
+                .wait_for_backends(protocol, self.service.cluster_ip(family), &[backend]);
+        }
+    }
+
+    /// Each kind of client with its usual frontend, in both families.
+    fn paths(&self) -> Vec<(&Host, SocketAddr)> {
+        let node = self.lab.node(0);
+        let paths = Family::BOTH.map(|family| {
+            [
+                (&*self.client, self.service.cluster_ip(family)),
+                (node, self.service.cluster_ip(family)),
+                (self.lab.outside(), self.service.load_balancer_ip(family)),
+                (
+                    self.lab.outside(),
+                    node.address(family, self.service.node_port()),
+                ),
+            ]
+        });
+        paths.concat()
+    }
+
+    fn connect_all(&self, protocol: Protocol) -> Vec<Connection> {
+        self.paths()
+            .into_iter()
+            .map(|(client, to)| client.connect(protocol, to))
+            .collect()
+    }
+}
+
+#[track_caller]
+fn all_answered_by(connections: &[Connection], backend: &str) {
+    for connection in connections {
+        assert_eq!(
+            connection.ask().to_string(),
+            backend,
+            "from {}",
+            connection.local_address()
+        );
+    }
+}

@@ -1,0 +1,47 @@
+//! The lab for people. `cargo xtask` builds and runs it.
+
+mod demo;
+mod session;
+
+use std::panic;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// A Kubernetes cluster in network namespaces.
+#[derive(Parser)]
+#[command(name = "fairlead-lab")]
+enum Action {
+    /// Start three nodes from the example manifests and show traffic being balanced.
+    Demo,
+    /// Start a lab with a real API server, and leave it running.
+    Up(session::Shape),
+    /// Stop the running lab.
+    Down,
+    /// Run a command on a node, in a pod, on `router` or `outside`.
+    Exec(session::Exec),
+    /// Be the process that holds the lab of `up`.
+    #[command(hide = true)]
+    Hold(session::Shape),
+}
+
+fn main() -> ExitCode {
+    // The library fails by panicking, with messages that are written for people.
+    panic::set_hook(Box::new(|panic| {
+        eprintln!("error: {}", panic.payload_as_str().unwrap_or("unknown"))
+    }));
+    let result = match Action::parse() {
+        Action::Demo => demo::run(),
+        Action::Up(shape) => session::up(&shape),
+        Action::Down => session::down(),
+        Action::Exec(exec) => session::exec(&exec),
+        Action::Hold(shape) => session::hold(&shape),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

@@ -1,0 +1,149 @@
+//! Running scenarios: against what their files expect, or against another cluster.
+
+use std::sync::Mutex;
+
+use super::cluster::LOOPBACK_SOURCE_NAME;
+use super::{Cluster, Deployed, File, Observation, Probe, Scenario, Seen};
+use crate::in_parallel;
+
+/// A probe gets this many tries. One can fail through no fault of the data plane: a starved
+/// server looks like a drop, and a UDP source port that comes up again finds its old flow.
+const TRIES: usize = 3;
+/// Most of them only wait for a drop.
+const WORKERS: usize = 48;
+
+/// Runs every scenario file, and returns each probe that did not see what its file expects.
+pub fn run(cluster: &Cluster, files: impl IntoIterator<Item = (String, File)>) -> Vec<String> {
+    let mut files: Vec<_> = files.into_iter().collect();
+    files.sort_by_key(|(_, file)| file.flags.clone());
+    let (mut flags, mut failures) = (Vec::new(), Vec::new());
+    for (name, file) in files {
+        if file.flags != flags {
+            flags = file.flags;
+            cluster.restart(&flags);
+        }
+        let mut play = Play::new(cluster, &file.scenarios);
+        while let Some(probes) = play.next_step() {
+            failures.extend(persistent_failures(&probes, &[cluster], |probe| {
+                let expected = probe
+                    .expected
+                    .as_ref()
+                    .expect("a check in a file needs `expect`");
+                let seen = cluster.observe(probe, Some(expected));
+                (seen != *expected)
+                    .then(|| format!("{name}: {probe}: expected {expected}, saw {seen}"))
+            }));
+        }
+        play.finish();
+    }
+    failures
+}
+
+/// Plays the scenarios in both clusters, and returns each probe for which they differ.
+pub fn differences(
+    kube_proxy: &Cluster,
+    fairlead: &Cluster,
+    scenarios: &[Scenario],
+) -> Vec<String> {
+    let clusters = [kube_proxy, fairlead];
+    let mut plays = clusters.map(|cluster| Play::new(cluster, scenarios));
+    let mut failures = Vec::new();
+    while let [Some(ours), Some(theirs)] = &in_parallel(plays.iter_mut().rev(), Play::next_step)[..]
+    {
+        let pairs: Vec<_> = theirs.iter().zip(ours).collect();
+        failures.extend(persistent_failures(&pairs, &clusters, |(theirs, ours)| {
+            let expected = kube_proxy.observe(theirs, None);
+            let seen = without_loopback_source(fairlead.observe(ours, Some(&expected)));
+            (seen != expected)
+                .then(|| format!("{ours}: kube-proxy gave {expected}, Fairlead {seen}"))
+        }));
+    }
+    in_parallel(plays, Play::finish);
+    failures
+}
+
+/// The one intended difference that random scenarios meet.
+fn without_loopback_source(observation: Observation) -> Observation {
+    let items = observation.0.into_iter().map(|seen| match seen {
+        Seen::Backend { name, source } if name.starts_with("node") => Seen::Backend {
+            name,
+            source: source.filter(|source| source != LOOPBACK_SOURCE_NAME),
+        },
+        other => other,
+    });
+    Observation(items.collect())
+}
+
+fn persistent_failures<T: Sync>(
+    probes: &[T],
+    clusters: &[&Cluster],
+    check: impl Fn(&T) -> Option<String> + Sync,
+) -> Vec<String> {
+    let mut failing: Vec<_> = probes.iter().map(|probe| (probe, String::new())).collect();
+    for round in 0..TRIES {
+        if round > 0 {
+            failing
+                .iter()
+                .for_each(|(_, failure)| eprintln!("trying again: {failure}"));
+        }
+        in_parallel(clusters, |cluster| cluster.settle());
+        let queue = Mutex::new(failing.into_iter());
+        let next = || queue.lock().expect("taking a probe does not panic").next();
+        let found = in_parallel(0..WORKERS, |_| {
+            std::iter::from_fn(next)
+                .filter_map(|(probe, _)| Some((probe, check(probe)?)))
+                .collect::<Vec<_>>()
+        });
+        failing = found.into_iter().flatten().collect();
+        if failing.is_empty() {
+            break;
+        }
+    }
+    let mut failures: Vec<_> = failing.into_iter().map(|(_, failure)| failure).collect();
+    failures.sort();
+    failures
+}
+
+/// Scenarios that go through their steps together.
+struct Play<'a> {
+    cluster: &'a Cluster,
+    scenarios: Vec<(&'a Scenario, Deployed)>,
+    step: usize,
+}
+
+impl<'a> Play<'a> {
+    fn new(cluster: &'a Cluster, scenarios: &'a [Scenario]) -> Self {
+        let scenarios = scenarios
+            .iter()
+            .map(|scenario| (scenario, cluster.prepare(scenario)))
+            .collect();
+        Self {
+            cluster,
+            scenarios,
+            step: 0,
+        }
+    }
+
+    /// Applies the next step of each scenario that has one, and returns its probes.
+    fn next_step(&mut self) -> Option<Vec<Probe>> {
+        let (cluster, step) = (self.cluster, self.step);
+        self.step += 1;
+        let probes = in_parallel(&mut self.scenarios, |(scenario, deployed)| {
+            cluster.advance(deployed, scenario.step(step)?);
+            Some(cluster.probes(deployed, scenario, step))
+        });
+        probes
+            .into_iter()
+            .flatten()
+            .reduce(|all, more| [all, more].concat())
+    }
+
+    fn finish(self) {
+        in_parallel(self.scenarios, |(_, deployed)| {
+            self.cluster.remove(deployed)
+        });
+        for node in self.cluster.lab().nodes() {
+            self.cluster.lab().apply_object(&node.object());
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! What a scenario file holds.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::Seen;
+use crate::{Family, Protocol};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct File {
+    /// For the agent and for kube-proxy, which spell them alike.
+    #[serde(default)]
+    pub flags: Vec<String>,
+    pub scenarios: Vec<Scenario>,
+}
+
+impl File {
+    /// Every file in `tests/scenarios`, by name.
+    #[track_caller]
+    pub fn all() -> BTreeMap<String, Self> {
+        let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("scenarios");
+        let read = |entry: std::io::Result<fs::DirEntry>| {
+            let entry = entry.expect("listing the scenarios");
+            let name = entry.file_name().display().to_string();
+            let text = fs::read_to_string(entry.path()).expect("reading a scenario file");
+            let file =
+                serde_saphyr::from_str(&text).unwrap_or_else(|error| panic!("{name}: {error}"));
+            (name, file)
+        };
+        directory
+            .read_dir()
+            .expect("listing the scenarios")
+            .map(read)
+            .collect()
+    }
+}
+
+/// One Service and what its clients must see. Each entry of `then` changes it and checks again.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scenario {
+    pub name: String,
+    pub(super) families: Option<Vec<Family>>,
+    /// These three are laid over the Service object. The type LoadBalancer brings a node port, a
+    /// balancer's address and an external IP with it.
+    #[serde(default)]
+    pub(super) metadata: Map<String, Value>,
+    #[serde(default)]
+    pub(super) spec: Map<String, Value>,
+    #[serde(default)]
+    pub(super) status: Map<String, Value>,
+    /// Short for one slice in each family.
+    endpoints: Option<Vec<EndpointOrName>>,
+    slices: Option<Vec<Slice>>,
+    /// The Service is gone, though its slices stay.
+    #[serde(default)]
+    pub(super) deleted: bool,
+    /// New zone labels by node, for every scenario in the file. An empty one is removed.
+    #[serde(default)]
+    pub(super) zones: BTreeMap<String, String>,
+    pub(super) checks: Vec<Check>,
+    #[serde(default)]
+    then: Vec<Scenario>,
+}
+
+impl Scenario {
+    /// Step 0 is the scenario itself.
+    pub fn step(&self, step: usize) -> Option<&Self> {
+        step.checked_sub(1)
+            .map_or(Some(self), |index| self.then.get(index))
+    }
+
+    /// The names of the intended differences that its checks rely on.
+    pub fn intended_differences(&self) -> Vec<&str> {
+        let own = self
+            .checks
+            .iter()
+            .filter_map(|check| Some(check.fairlead.as_ref()?.difference.as_str()));
+        own.chain(self.then.iter().flat_map(Self::intended_differences))
+            .collect()
+    }
+
+    /// None where the step leaves the slices as they were.
+    pub(super) fn slices(&self) -> Option<Vec<Slice>> {
+        let short = self.endpoints.clone().map(|endpoints| {
+            vec![Slice {
+                endpoints,
+                with: Map::new(),
+            }]
+        });
+        short.or_else(|| self.slices.clone())
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Slice {
+    endpoints: Vec<EndpointOrName>,
+    /// Laid over the EndpointSlice object.
+    #[serde(default)]
+    pub with: Map<String, Value>,
+}
+
+impl Slice {
+    /// Each endpoint's host, and the fields of its entry.
+    pub fn endpoints(&self) -> impl Iterator<Item = (&str, Value)> {
+        self.endpoints.iter().map(|endpoint| match endpoint {
+            EndpointOrName::Name(host) => (host.as_str(), json!({})),
+            EndpointOrName::Endpoint(endpoint) => (endpoint.host.as_str(), endpoint.fields()),
+        })
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(untagged)]
+enum EndpointOrName {
+    Name(String),
+    Endpoint(Endpoint),
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Endpoint {
+    host: String,
+    state: Option<State>,
+    for_zones: Option<Vec<String>>,
+    for_nodes: Option<Vec<String>>,
+    /// Laid over the slice's entry.
+    #[serde(default)]
+    with: Map<String, Value>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum State {
+    Ready,
+    NotReady,
+    /// Terminating and still serving.
+    Draining,
+    /// Terminating and no longer serving.
+    Stopped,
+    /// Stopped, but ready by `publishNotReadyAddresses`.
+    Published,
+}
+
+impl Endpoint {
+    fn fields(&self) -> Value {
+        let mut fields = Value::Object(self.with.clone());
+        if let Some(state) = self.state {
+            let (ready, serving, terminating) = match state {
+                State::Ready => (true, true, false),
+                State::NotReady => (false, false, false),
+                State::Draining => (false, true, true),
+                State::Stopped => (false, false, true),
+                State::Published => (true, false, true),
+            };
+            fields["conditions"] =
+                json!({"ready": ready, "serving": serving, "terminating": terminating});
+        }
+        for (hint, names) in [("forZones", &self.for_zones), ("forNodes", &self.for_nodes)] {
+            if let Some(names) = names {
+                fields["hints"][hint] = names.iter().map(|name| json!({"name": name})).collect();
+            }
+        }
+        fields
+    }
+}
+
+/// Probes from each client to each target, in every family and protocol unless one is named.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Check {
+    pub from: OneOrMany<String>,
+    pub to: OneOrMany<Target>,
+    /// Whose address a node port is dialled at: a node, `node1` by default, or `loopback`, or
+    /// `gateway` for node1's address in its pod range.
+    pub at: Option<String>,
+    pub port: Option<u16>,
+    pub family: Option<Family>,
+    pub protocol: Option<Protocol>,
+    /// All that may happen and must. A generated check has none: kube-proxy decides.
+    pub expect: Option<OneOrMany<Seen>>,
+    /// Whose address the backends see, where it is not the client's.
+    pub source: Option<String>,
+    pub fairlead: Option<Difference>,
+}
+
+/// What Fairlead does instead, on purpose.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Difference {
+    /// Its name in `docs/kube-proxy.md`.
+    pub difference: String,
+    pub expect: OneOrMany<Seen>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) enum Target {
+    #[serde(rename = "clusterIP")]
+    ClusterIp,
+    #[serde(rename = "externalIP")]
+    ExternalIp,
+    #[serde(rename = "loadBalancerIP")]
+    LoadBalancerIp,
+    NodePort,
+    /// The last three.
+    External,
+    /// The outside host's own address.
+    Outside,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(untagged)]
+pub(super) enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T> OneOrMany<T> {
+    pub fn all(&self) -> &[T] {
+        match self {
+            Self::One(one) => std::slice::from_ref(one),
+            Self::Many(many) => many,
+        }
+    }
+}
