@@ -9,6 +9,10 @@ pub mod metrics;
 pub mod node;
 pub mod options;
 mod pods;
+mod reconcile;
+mod run;
 pub mod socket;
 pub mod source;
 pub mod surface;
+
+pub use run::run;

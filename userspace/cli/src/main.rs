@@ -45,7 +45,7 @@ fn main() -> ExitCode {
 fn agent(flags: Flags) -> Result<ExitCode> {
     let options = flags.resolve()?;
     logging::init(options.log_format, options.verbosity)?;
-    let Err(error) = run(options) else {
+    let Err(error) = fairlead_agent::run(options) else {
         return Ok(ExitCode::SUCCESS);
     };
     tracing::error!("{error:#}");
@@ -79,8 +79,4 @@ fn log_level(agent: &Client, verbosity: Option<u8>, out: &mut Output) -> Result<
     out.one(&serde_json::json!({ "verbosity": verbosity }), |text, _| {
         writeln!(text, "{verbosity}")
     })
-}
-
-fn run(_: fairlead_agent::options::Options) -> Result<()> {
-    bail!("this build has no reconcile loop")
 }

@@ -1,0 +1,121 @@
+//! Answers `fairlead service list` and `fairlead service show`.
+
+use std::ops::Bound;
+
+use fairlead_api::{self as api, BackendList, FrontendInfo, Handling, PortInfo, ServiceInfo};
+use fairlead_model::objects::{ObjectKey, protocol_name};
+use fairlead_model::services::{FrontendKind, FrontendPlan, List, PortPlan, Verdict};
+
+use super::Reconciler;
+use crate::socket::Query;
+
+impl Reconciler {
+    /// A client that has left gets no reply, which is no error.
+    pub(super) fn answer(&self, query: Query) {
+        match query {
+            Query::Service { key, reply } => drop(reply.send(self.describe(&key))),
+            Query::Services {
+                namespace,
+                after,
+                limit,
+                reply,
+            } => {
+                let first = namespace.as_deref().map(|it| ObjectKey::new(it, ""));
+                let start = match (&after, &first) {
+                    (Some(after), _) => Bound::Excluded(after),
+                    (None, Some(first)) => Bound::Included(first),
+                    (None, None) => Bound::Unbounded,
+                };
+                let page = (self.view.services.services(start))
+                    .take_while(|it| {
+                        namespace
+                            .as_ref()
+                            .is_none_or(|ns| **ns == *it.key.namespace)
+                    })
+                    .filter(|service| service.not_proxied.is_none())
+                    .filter_map(|service| self.describe(&service.key));
+                drop(reply.send(page.take(limit).collect()));
+            }
+        }
+    }
+
+    fn describe(&self, key: &ObjectKey) -> Option<ServiceInfo> {
+        let plan = self.view.services.plan(key)?;
+        let service = &plan.service;
+        let mut problems = Vec::new();
+        problems.extend(service.not_proxied.map(|why| format!("not served: {why}")));
+        problems.extend(service.skipped.iter().map(|it| format!("ignoring {it}")));
+        problems.extend(plan.warnings.iter().map(ToString::to_string));
+        problems.extend(self.reporter.failures().get(key).cloned());
+        if self.is_active {
+            match self.tables.lock().differences(&plan) {
+                Ok(found) => problems.extend(found.iter().take(8).map(ToString::to_string)),
+                Err(error) => problems.push(error.to_string()),
+            }
+        } else {
+            problems.push("not written yet: the agent's view of the cluster is incomplete".into());
+        }
+        Some(ServiceInfo {
+            namespace: key.namespace.to_string(),
+            name: key.name.to_string(),
+            service_type: service.service_type.label().into(),
+            internal_traffic_policy: service.internal_policy.label().into(),
+            external_traffic_policy: service.external_policy.label().into(),
+            affinity_seconds: Some(service.affinity_seconds).filter(|&seconds| seconds != 0),
+            health_check_node_port: service.health_check_port,
+            ports: plan.ports.iter().filter_map(port_info).collect(),
+            problems,
+        })
+    }
+}
+
+fn port_info(plan: &PortPlan) -> Option<PortInfo> {
+    let port = plan.port.as_ref()?;
+    let in_use = |list| match plan.uses(list) {
+        true => plan.selection.list(list).to_vec(),
+        false => Vec::new(),
+    };
+    Some(PortInfo {
+        name: port.name.to_string(),
+        protocol: protocol_name(port.protocol).into(),
+        family: plan.family.label().into(),
+        frontends: (plan.frontends.iter().map(|it| frontend_info(plan, it))).collect(),
+        cluster_backends: in_use(List::Cluster),
+        selection: plan.selection.reach.to_string(),
+        local_backends: in_use(List::Local),
+    })
+}
+
+fn frontend_info(port: &PortPlan, plan: &FrontendPlan) -> FrontendInfo {
+    FrontendInfo {
+        kind: match plan.target.kind {
+            FrontendKind::ClusterIp => api::FrontendKind::ClusterIP,
+            FrontendKind::LoadBalancer => api::FrontendKind::LoadBalancer,
+            FrontendKind::ExternalIp => api::FrontendKind::ExternalIP,
+            FrontendKind::NodePort => api::FrontendKind::NodePort,
+        },
+        address: plan.target.address.ip(),
+        port: plan.target.address.port(),
+        source_ranges: match plan.restricted {
+            true => port.source_ranges.clone(),
+            false => Vec::new(),
+        },
+        from_pod: handling(plan.verdicts.pod),
+        from_node: handling(plan.verdicts.node),
+        from_outside: handling(plan.verdicts.outside),
+    }
+}
+
+fn handling(verdict: Verdict) -> Handling {
+    match verdict {
+        Verdict::Reject => Handling::Reject,
+        Verdict::Drop => Handling::Drop,
+        Verdict::Forward { list, snat } => Handling::Forward {
+            backends: match list {
+                List::Cluster => BackendList::Cluster,
+                List::Local => BackendList::Local,
+            },
+            snat,
+        },
+    }
+}

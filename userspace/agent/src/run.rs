@@ -1,0 +1,73 @@
+//! Starts the agent's parts, and joins them up.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use fairlead_kernel::services::SharedTables;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+use crate::node::{self, NodeNetwork};
+use crate::options::Options;
+use crate::reconcile::{self, Reconciler};
+use crate::source::{self, kube::Events};
+use crate::surface::Surface;
+
+/// Runs the agent until SIGTERM or SIGINT. The data path keeps running after it returns.
+pub fn run(options: Options) -> Result<()> {
+    // This thread reconciles, and may block on the kernel. The worker reads the sources.
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .thread_name("sources")
+        .enable_all()
+        .build()
+        .context("cannot start the agent's threads")?;
+    let outcome = runtime.block_on(async {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        tokio::select! {
+            outcome = serve(&options) => return outcome,
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("exiting; the data path keeps running");
+        Ok(())
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(options: &Options) -> Result<()> {
+    let version = env!("CARGO_PKG_VERSION");
+    tracing::info!(version, node = options.node_name, "starting");
+    let datapath = node::open_datapath(options)?;
+    let (surface, queries) = Surface::start(options)?;
+    let (health, metrics) = (&surface.health, &surface.metrics);
+
+    let (sender, updates) = mpsc::channel(reconcile::BATCH);
+    let events = match &options.manifests {
+        Some(path) => {
+            source::files::watch(
+                path,
+                &options.state_dir,
+                sender,
+                health.clone(),
+                metrics.clone(),
+            )?;
+            Events::default()
+        }
+        None => source::kube::spawn(options, sender, health.clone(), metrics.clone()).await?,
+    };
+
+    let tables = SharedTables::adopt(datapath.maps())?;
+    let network = NodeNetwork::start(options, &datapath, health.clone(), tables.host_ports())?;
+    let probed = network.clone();
+    surface.set_probe(Arc::new(move || probed.status()));
+    tokio::spawn(reconcile::reclaim_flows(
+        datapath.maps().clone(),
+        metrics.clone(),
+    ));
+
+    let reconciler = Reconciler::new(options, tables, network, &surface, events);
+    reconciler.run(updates, queries).await
+}
