@@ -159,16 +159,16 @@ async fn a_watch_resumes_where_it_was_and_relists_when_it_cannot() {
 #[tokio::test]
 async fn a_lasting_refusal_is_one_problem_with_its_remedy() {
     let mut server = Script::new();
-    let mut updates = server.watch(Kind::Node);
+    let mut updates = server.watch(Kind::Service);
     for _ in 0..4 {
         server
-            .answer(LIST, 403, &[json!({"message": "nodes is forbidden"})])
+            .answer(LIST, 403, &[json!({"message": "services is forbidden"})])
             .await;
     }
     let [problem] = &server.health.problems()[..] else {
         panic!("{:?}", server.health.problems());
     };
-    assert!(problem.contains("nodes is forbidden") && problem.contains("Allow the agent"));
+    assert!(problem.contains("services is forbidden") && problem.contains("Allow the agent"));
     assert!(updates.try_recv().is_err());
 }
 

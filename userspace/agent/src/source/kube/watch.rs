@@ -19,7 +19,6 @@ use super::failure::{Failure, Outage, Status};
 use crate::metrics::Metrics;
 use crate::source::{Update, Updates};
 
-const PAGE: &str = "500";
 /// The API server gives up on a request after 60 s.
 const PAGE_TIMEOUT: Duration = Duration::from_secs(65);
 /// Keepalives find dead peers. Short watches also find a proxy that has stopped forwarding.
@@ -31,7 +30,7 @@ const LONGEST_EVENT: usize = 32 << 20;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3);
-const ABSENT_API_PAUSE: Duration = Duration::from_secs(30);
+const ABSENT_API_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Watcher {
     pub kind: Kind,
@@ -47,6 +46,8 @@ struct Progress {
     /// Where to watch from. Without it the next step is a list.
     version: Option<String>,
     has_listed: bool,
+    /// Answers that there is no such API for us.
+    absences: u32,
     /// Attempts since a watch last held.
     failures: u32,
 }
@@ -118,18 +119,9 @@ impl Watcher {
         progress.failures = progress.failures.saturating_add(1);
         let code = failure.code();
         // Older clusters have no ServiceCIDRs, and older roles do not grant them.
-        if kind == Kind::ServiceCidr && matches!(code, Some(403 | 404)) {
-            if !std::mem::replace(&mut progress.has_listed, true) {
-                tracing::info!(
-                    "ServiceCIDRs are absent or forbidden, so each ClusterIP is handled alone; \
-                     --service-cidr gives the ranges"
-                );
-                self.send(Update::none_of(kind)).await;
-            }
-            if code == Some(404) && progress.version.is_none() {
-                self.outage.working(kind, url);
-                return ABSENT_API_PAUSE;
-            }
+        if kind == Kind::ServiceCidr && !progress.has_listed && matches!(code, Some(403 | 404)) {
+            self.outage.working(kind, url);
+            return self.do_without(progress).await;
         }
         // The version is too old for the server, or (after a restore) too new.
         if matches!(code, Some(410 | 504)) {
@@ -155,6 +147,23 @@ impl Watcher {
         }
     }
 
+    /// Lets the agent start with none of this kind. Returns when to look again.
+    async fn do_without(&self, progress: &mut Progress) -> Duration {
+        progress.absences = progress.absences.saturating_add(1);
+        if progress.absences == 1 {
+            tracing::info!(
+                "ServiceCIDRs are absent or forbidden, so each ClusterIP is handled alone; \
+                 --service-cidr gives the ranges"
+            );
+            self.send(Update::none_of(self.kind)).await;
+        }
+        // A server that is still starting, or a role that is still being bound, is soon over it.
+        match progress.absences {
+            ..30 => LONGEST_PAUSE,
+            _ => ABSENT_API_PAUSE,
+        }
+    }
+
     async fn follow(&self, via: &Connection, progress: &mut Progress) -> Result<(), Failure> {
         if progress.version.is_none() {
             progress.version = Some(self.list(via).await?);
@@ -169,11 +178,17 @@ impl Watcher {
     /// Sends the whole list or nothing, and returns its version.
     async fn list(&self, via: &Connection) -> Result<String, Failure> {
         let (mut objects, mut unreadable) = (Vec::new(), Vec::new());
+        // A page is held whole, and Nodes are large.
+        let limit = if self.kind == Kind::Node {
+            "100"
+        } else {
+            "500"
+        };
         let mut next = String::new();
         loop {
             let fetch = async {
                 let body = self
-                    .get(via, &[("limit", PAGE), ("continue", &next)])
+                    .get(via, &[("limit", limit), ("continue", &next)])
                     .await?;
                 body.collect_bytes().await.map_err(Failure::broken)
             };
