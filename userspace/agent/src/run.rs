@@ -1,7 +1,5 @@
 //! Starts the agent's parts, and joins them up.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result};
 use fairlead_kernel::services::SharedTables;
 use tokio::signal::unix::{SignalKind, signal};
@@ -45,6 +43,10 @@ async fn serve(options: &Options) -> Result<()> {
     let (health, metrics) = (&surface.health, &surface.metrics);
 
     let (sender, updates) = mpsc::channel(reconcile::BATCH);
+    tokio::spawn(reconcile::notice_backlog(
+        sender.downgrade(),
+        health.clone(),
+    ));
     let events = match &options.manifests {
         Some(path) => {
             source::files::watch(
@@ -60,9 +62,7 @@ async fn serve(options: &Options) -> Result<()> {
     };
 
     let tables = SharedTables::adopt(datapath.maps())?;
-    let network = NodeNetwork::start(options, &datapath, health.clone(), tables.host_ports())?;
-    let probed = network.clone();
-    surface.set_probe(Arc::new(move || probed.status()));
+    let network = NodeNetwork::start(options, &datapath, &surface, tables.host_ports())?;
     tokio::spawn(reconcile::reclaim_flows(
         datapath.maps().clone(),
         metrics.clone(),

@@ -27,7 +27,7 @@ use crate::source::kube::Events;
 use crate::surface::Surface;
 use report::Reporter;
 use upkeep::Schedule;
-pub use upkeep::reclaim_flows;
+pub use upkeep::{notice_backlog, reclaim_flows};
 use view::{Changes, Tally, View};
 
 /// The most updates that one sync takes in.

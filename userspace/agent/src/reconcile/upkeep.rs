@@ -4,9 +4,12 @@ use std::time::{Duration, Instant};
 
 use fairlead_kernel::services::Resync;
 use fairlead_kernel::{Maps, flows};
+use tokio::sync::mpsc::WeakSender;
 
 use super::Reconciler;
+use crate::health::Health;
 use crate::metrics::{Metrics, SyncKind};
+use crate::source::Update;
 
 /// Longer than replaced backend sets are kept, so that a retry finds the room they leave.
 const SHORTEST_RETRY: Duration = Duration::from_secs(2);
@@ -94,6 +97,21 @@ impl Reconciler {
         }
         // From its start, so that damage lasts one period at most; but never without a rest.
         self.schedule.next_resync = (began + self.schedule.sync_period).max(now + began.elapsed());
+    }
+}
+
+/// Starts the health clock for updates that the loop has not taken, as a stuck loop cannot.
+pub async fn notice_backlog(updates: WeakSender<Update>, health: Health) {
+    let has_backlog = || {
+        updates
+            .upgrade()
+            .map(|it| it.capacity() < it.max_capacity())
+    };
+    while let Some(has_backlog) = has_backlog() {
+        if has_backlog {
+            health.queued();
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
 
