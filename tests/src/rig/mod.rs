@@ -112,7 +112,7 @@ impl Rig {
             }
             let options = DatapathOptions {
                 max_flows: Some(max_flows),
-                unused_programs: vec![programs::FROM_IP_DEVICE, programs::TO_IP_DEVICE],
+                deferred_programs: vec![programs::FROM_IP_DEVICE, programs::TO_IP_DEVICE],
                 ..DatapathOptions::default()
             };
             let datapath = Datapath::unpinned(objects::PROGRAMS, &options)
