@@ -10,3 +10,4 @@ mod old_kernel;
 mod packets;
 mod scenarios;
 mod semantics;
+mod surface;

@@ -1,5 +1,43 @@
-//! `KubeProxyConfiguration`: read from `--config`, and shown at `/configz`.
+//! The `--config` file of a running agent: shown at `/configz`, and watched for edits.
 
 mod configz;
 
+use std::time::Duration;
+
 pub(crate) use configz::{PROXY_MODE, configz};
+
+use crate::documents::disk;
+use crate::health::Health;
+use crate::options::Options;
+
+const PERIOD: Duration = Duration::from_secs(1);
+
+/// Returns once the file holds other settings. The agent then exits as kube-proxy does, to be
+/// started again with them. It would not start with a bad file, so that is only reported.
+pub(crate) async fn until_changed(options: &Options, health: &Health) -> anyhow::Error {
+    let Some(file) = &options.config else {
+        return std::future::pending().await;
+    };
+    let (mut seen, mut judged) = (None, None);
+    loop {
+        tokio::time::sleep(PERIOD).await;
+        let version = Some(disk::version(std::fs::metadata(&file.path)));
+        let settled = std::mem::replace(&mut seen, version) == version;
+        if !settled || judged == version || disk::is_being_written(&file.path) {
+            continue;
+        }
+        judged = version;
+        let problem = match file.has_changed() {
+            Ok(true) => {
+                let path = file.path.display();
+                return anyhow::anyhow!("{path} has changed: exiting, to be started again with it");
+            }
+            Ok(false) => None,
+            Err(error) => Some(format!("{error:#}; the earlier settings stay")),
+        };
+        if let Some(problem) = &problem {
+            tracing::warn!("{problem}");
+        }
+        health.set_problem("config", problem);
+    }
+}

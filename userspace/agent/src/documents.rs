@@ -1,5 +1,8 @@
 //! YAML and JSON files as people write them, cut into documents that fail one at a time.
 
+pub mod disk;
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::fmt;
@@ -96,12 +99,42 @@ fn fault(error: &serde_saphyr::Error, first_line: usize) -> Fault {
     let within = error
         .location()
         .map_or(1, |location| location.line().max(1)) as usize;
-    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    let message = broken_limit(error)
+        .unwrap_or_else(|| error.render_with_formatter(&serde_saphyr::UserMessageFormatter));
     // The parser counts lines from the start of the document, not of the file.
     let message = message.split(" at line ").next().unwrap_or_default();
     Fault {
         line: first_line + within - 1,
         message: format!("{message:.300}"),
+    }
+}
+
+/// Names the limit in the words of the manual, where the parser would name its own counter.
+fn broken_limit(error: &serde_saphyr::Error) -> Option<String> {
+    use serde_saphyr::Error;
+    use serde_saphyr::budget::BudgetBreach;
+    let too_deep = || format!("the document is nested more than {MAX_DEPTH} deep");
+    let too_many = || format!("aliases grow the document to over {MAX_EXPANSION} times its size");
+    match error {
+        Error::Budget {
+            breach: BudgetBreach::Depth { .. },
+            ..
+        } => Some(too_deep()),
+        Error::Budget {
+            breach: BudgetBreach::ScalarBytes { .. },
+            ..
+        }
+        | Error::AliasReplayLimitExceeded { .. } => Some(too_many()),
+        Error::Budget {
+            breach: BudgetBreach::Nodes { .. },
+            ..
+        } => Some(format!(
+            "the document has more than {MAX_NODES} values: split it"
+        )),
+        Error::AliasError { error, .. } => broken_limit(error),
+        // The scanner's own limit, which it meets first in a long run of brackets.
+        Error::ExternalMessage { msg, .. } if msg.contains("recursion limit") => Some(too_deep()),
+        _ => None,
     }
 }
 

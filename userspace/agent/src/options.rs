@@ -1,9 +1,12 @@
 //! The agent's settings: flags, environment and `--config`, resolved and typed.
 
+mod config_file;
 mod flags;
 mod node_ports;
 mod resolve;
-pub(crate) mod values;
+#[cfg(test)]
+mod tests;
+mod values;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -15,6 +18,7 @@ use ipnet::IpNet;
 
 pub use flags::Flags;
 pub use node_ports::NodePortAddresses;
+pub use resolve::ConfigFile;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -71,8 +75,7 @@ pub struct Options {
     /// Loads the programs with their log statements, which cost nothing otherwise.
     pub datapath_log: bool,
 
-    /// The file that `--config` named, and its bytes.
-    pub config: Option<(PathBuf, Vec<u8>)>,
+    pub config: Option<ConfigFile>,
     /// Settings that were given and have no meaning here.
     pub ignored: Vec<String>,
     /// Each flag as it was given or defaulted, for `/flagz`.

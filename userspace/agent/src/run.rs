@@ -5,6 +5,7 @@ use fairlead_kernel::services::SharedTables;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use crate::config;
 use crate::node::{self, NodeNetwork};
 use crate::options::Options;
 use crate::reconcile::{self, Reconciler};
@@ -69,5 +70,8 @@ async fn serve(options: &Options) -> Result<()> {
     ));
 
     let reconciler = Reconciler::new(options, tables, network, &surface, events);
-    reconciler.run(updates, queries).await
+    tokio::select! {
+        outcome = reconciler.run(updates, queries) => outcome,
+        change = config::until_changed(options, health) => Err(change),
+    }
 }

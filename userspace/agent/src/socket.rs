@@ -23,6 +23,8 @@ const MAX_CLIENTS: usize = 512;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough for a person to read a page in a pager.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(600);
+/// Less than the client waits, so that it learns why.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(25);
 const PAGE: usize = 64;
 
 /// A question for the reconcile loop. Each takes little time to answer, and none waits for a client.
@@ -155,9 +157,13 @@ impl Server {
 
     async fn ask<T>(&self, query: impl FnOnce(oneshot::Sender<T>) -> Query) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        // If it cannot be sent, `reply` is dropped with it.
-        let _ = self.queries.send(query(reply)).await;
-        answer.await.ok().context("the agent is stopping")
+        let asking = async {
+            // If it cannot be sent, `reply` is dropped with it.
+            let _ = self.queries.send(query(reply)).await;
+            answer.await.ok().context("the agent is stopping")
+        };
+        let answered = timeout(QUERY_TIMEOUT, asking).await.ok();
+        answered.context("the agent is busy or still starting: see `fairlead status`")?
     }
 }
 

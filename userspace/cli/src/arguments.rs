@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use fairlead_agent::options::Flags;
-use fairlead_api::{DEFAULT_BPFFS, DEFAULT_CNI_CONF_DIR, DEFAULT_STATE_DIR};
+use fairlead_api::{DEFAULT_BPFFS, DEFAULT_CNI_CONF_DIR, DEFAULT_STATE_DIR, DEFAULT_SYSCTL_DIR};
 
 use crate::output::Format;
 
@@ -137,10 +137,17 @@ pub struct Cleanup {
     #[arg(long, value_name = "DIR", env = "FAIRLEAD_CNI_CONF_DIR",
         default_value = DEFAULT_CNI_CONF_DIR)]
     pub cni_conf_dir: PathBuf,
+    /// A writable mount of /proc/sys/net, for a container whose own is read-only
+    #[arg(long, value_name = "DIR", env = "FAIRLEAD_SYSCTL_DIR",
+        default_value = DEFAULT_SYSCTL_DIR)]
+    pub sysctl_dir: PathBuf,
 }
 
 impl Cleanup {
     pub fn run(&self) -> anyhow::Result<()> {
-        anyhow::bail!("this build cannot clean up")
+        let Common {
+            state_dir, bpffs, ..
+        } = &self.common;
+        fairlead_agent::node::cleanup(state_dir, bpffs, &self.cni_conf_dir, &self.sysctl_dir)
     }
 }

@@ -210,3 +210,63 @@ fn describe_port(port: &PortInfo, text: &mut dyn Write) -> io::Result<()> {
     }
     table.finish()
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::output::{Format, printed};
+
+    /// The documented JSON.
+    fn web() -> Value {
+        let forward = |list, snat| json!({"verdict": "forward", "backends": list, "snat": snat});
+        json!({
+            "namespace": "shop", "name": "web", "type": "NodePort",
+            "internalTrafficPolicy": "Cluster", "externalTrafficPolicy": "Local",
+            "affinitySeconds": null, "healthCheckNodePort": null, "problems": [],
+            "ports": [{
+                "name": "http", "protocol": "TCP", "family": "IPv6", "selection": "same zone",
+                "clusterBackends": ["[fd::1]:1", "[fd::2]:1", "[fd::3]:1", "[fd::4]:1"],
+                "localBackends": [],
+                "frontends": [{
+                    "kind": "ClusterIP", "address": "fd96::1", "port": 80, "sourceRanges": [],
+                    "fromPod": forward("cluster", false), "fromNode": forward("cluster", true),
+                    "fromOutside": forward("cluster", true),
+                }, {
+                    "kind": "NodePort", "address": "::", "port": 30080, "sourceRanges": [],
+                    "fromPod": forward("cluster", false), "fromNode": forward("cluster", true),
+                    "fromOutside": {"verdict": "drop"},
+                }],
+            }],
+        })
+    }
+
+    fn listed(format: Format, count: usize) -> String {
+        let service = || Ok(serde_json::from_value::<ServiceInfo>(web())?);
+        printed(format, |out| {
+            out.list(std::iter::repeat_with(service).take(count))
+        })
+    }
+
+    #[test]
+    fn the_table() {
+        let expected = "\
+NAMESPACE   NAME   TYPE        FRONTEND           BACKENDS
+shop        web    ClusterIP   [fd96::1]:80/TCP   [fd::1]:1,[fd::2]:1,[fd::3]:1 + 1 more
+shop        web    NodePort    [::]:30080/TCP     <drop>
+";
+        assert_eq!(listed(Format::Table, 1), expected);
+        assert!(listed(Format::Wide, 1).contains("http   cluster   cluster+snat   drop"));
+    }
+
+    #[test]
+    fn json_and_yaml_are_one_array_of_any_length() {
+        for count in 0..3 {
+            let expected = Value::from(vec![web(); count]);
+            let (json, yaml) = (listed(Format::Json, count), listed(Format::Yaml, count));
+            assert_eq!(serde_json::from_str::<Value>(&json).unwrap(), expected);
+            assert_eq!(serde_saphyr::from_str::<Value>(&yaml).unwrap(), expected);
+        }
+    }
+}

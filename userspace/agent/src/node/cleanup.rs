@@ -26,6 +26,7 @@ pub fn cleanup(
     Conflist::new(cni_conf_dir, state_dir)?.remove()?;
     kernel.run(&Sysctls::new(sysctl_dir, state_dir))?;
     Store::at(state_dir).erase()?;
+    let _ = fs::remove_dir_all(state_dir.join(crate::source::files::MEMORY_DIR));
     crate::pods::remove_file(&fairlead_api::socket_path(state_dir))?;
     // It stays if it is a mount point, or holds somebody's files.
     let _ = fs::remove_dir(state_dir);

@@ -1,21 +1,48 @@
 //! From what was given to what the agent does.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 
+use super::config_file;
 use super::flags::{DetectLocalMode, Given, ProxyMode};
 use super::values::{self, Listen};
 use super::{DetectLocal, Flags, FlowTimeouts, LogFormat, NodePortAddresses, Options};
+
+/// The file that `--config` named, as it was when the agent started.
+#[derive(Clone, Debug)]
+pub struct ConfigFile {
+    pub path: PathBuf,
+    settings: serde_json::Value,
+    flags: Flags,
+}
+
+impl ConfigFile {
+    /// Reads the file again. An error is one that the agent would not start with.
+    pub fn has_changed(&self) -> Result<bool> {
+        let now = self.flags.clone().resolve()?.config;
+        Ok(now.is_some_and(|now| now.settings != self.settings))
+    }
+}
 
 impl Flags {
     /// Reads the configuration file, if any, and applies the defaults.
     pub fn resolve(self) -> Result<Options> {
         let mut ignored: Vec<String> = self.ignored().collect();
-        let Self { given, text } = self;
-        let config = None;
+        let Self { mut given, text } = self.clone();
+        let mut config = None;
+        if let Some(path) = given.config.clone() {
+            let (settings, meaningless) = config_file::load(&path, &mut given)?;
+            ignored.extend(meaningless);
+            config = Some(ConfigFile {
+                path,
+                settings,
+                flags: self,
+            });
+        }
         let mut external_ips = given.external_ips;
         if let Some(gates) = text.get("feature-gates") {
             let gate = |entry: &str| entry.strip_prefix("AllowServiceExternalIPs=")?.parse().ok();

@@ -1,8 +1,9 @@
 //! Objects from `--manifests`, followed as the files change.
 
-mod disk;
 mod folder;
 mod manifest;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -16,6 +17,7 @@ pub use folder::MEMORY_DIR;
 use folder::{Folder, Look};
 
 use super::Updates;
+use crate::documents::disk;
 use crate::health::Health;
 use crate::metrics::Metrics;
 
@@ -44,9 +46,7 @@ pub fn watch(
                 arm(inotify, &path);
             }
             let look = folder.look(Instant::now());
-            if !matches!(look, Look::Same) || folder.has_hindrance() || !reported.is_empty() {
-                report(folder.problems(), &mut reported, &health, &metrics);
-            }
+            report(folder.problems(), &mut reported, &health, &metrics);
             match look {
                 Look::Changed(update) => drop(updates.blocking_send(update)),
                 Look::Unsettled => {}

@@ -1,6 +1,6 @@
 //! The files under `--manifests`, and when an edit to them is complete.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use fairlead_model::objects::Kind;
 
-use super::disk::{self, Version};
 use super::manifest::Manifest;
+use crate::documents::disk::{self, Version};
 use crate::source::Update;
 
 /// In the state directory: a copy of each file as it last was without a fault, so that the last
@@ -106,10 +106,6 @@ impl Folder {
         }
     }
 
-    pub fn has_hindrance(&self) -> bool {
-        self.hindrance.is_some()
-    }
-
     pub fn problems(&self) -> Vec<String> {
         let of_files = self.files.iter().flat_map(|(path, file)| {
             let faults = file.manifest.faults.iter();
@@ -145,8 +141,25 @@ impl Folder {
         Ok(())
     }
 
+    /// Removes the copies of files that were deleted while no agent ran.
+    fn forget_strays(&self) {
+        let names: HashSet<_> = self
+            .files
+            .keys()
+            .filter_map(|path| path.file_name())
+            .collect();
+        for copy in fs::read_dir(&self.memory).into_iter().flatten().flatten() {
+            if !names.contains(copy.file_name().as_os_str()) {
+                let _ = fs::remove_file(copy.path());
+            }
+        }
+    }
+
     /// As with `kubectl apply`, files count in the order of their names and the last wins.
     fn update(&mut self) -> Update {
+        if !self.sent {
+            self.forget_strays();
+        }
         (self.held, self.sent) = (None, true);
         self.conflicts.clear();
         let mut merged = BTreeMap::new();

@@ -81,6 +81,17 @@ fn identify(document: &Document) -> Result<Option<Identity>, String> {
     if version.is_empty() || name.is_empty() {
         return Err("this is no Kubernetes object: it needs apiVersion and kind".into());
     }
+    // Passing over a garbled kind as a foreign one would delete the object without a word.
+    for (text, signs) in [(name, "-"), (version, "-./")] {
+        if !text
+            .chars()
+            .all(|it| it.is_ascii_alphanumeric() || signs.contains(it))
+        {
+            return Err(format!(
+                "{text:?} has a character that no apiVersion or kind has"
+            ));
+        }
+    }
     let Some(kind) = Kind::of(version, name) else {
         // Other groups have kinds of these names too, but a core one is a slip of the pen.
         let group = version.split_once('/').map_or("", |(group, _)| group);

@@ -23,7 +23,7 @@ pub struct Stamp {
     changed: (i64, i64),
 }
 
-fn version(metadata: io::Result<Metadata>) -> Version {
+pub fn version(metadata: io::Result<Metadata>) -> Version {
     metadata.ok().map(|file| Stamp {
         inode: (file.dev(), file.ino()),
         size: file.size(),
@@ -58,33 +58,44 @@ pub fn list(path: &Path) -> io::Result<BTreeMap<PathBuf, Version>> {
 
 /// The content of that version of the file, or None if it is being written or has been since.
 pub fn read_whole(path: &Path, expected: Version) -> io::Result<Option<Vec<u8>>> {
-    // Opening a FIFO would otherwise wait for a writer.
-    let file = File::options()
-        .read(true)
-        .custom_flags(libc::O_NONBLOCK)
-        .open(path)?;
+    if is_being_written(path) {
+        return Ok(None);
+    }
+    let bytes = read(path, MAX_FILE_BYTES)?;
+    Ok((version(fs::metadata(path)) == expected).then_some(bytes))
+}
+
+/// The content of a regular file of at most `limit` bytes.
+pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let file = open(path)?;
     let metadata = file.metadata()?;
     if !metadata.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    if metadata.size() > MAX_FILE_BYTES {
-        let limit = MAX_FILE_BYTES >> 20;
+    if metadata.size() > limit {
         return Err(io::Error::other(format!(
-            "it is larger than {limit} MiB: split it"
+            "it is larger than {} MiB",
+            limit >> 20
         )));
     }
-    if has_writer(&file) {
-        return Ok(None);
-    }
     let mut bytes = Vec::with_capacity(metadata.size() as usize);
-    (&file).take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
-    Ok((version(file.metadata()) == expected).then_some(bytes))
+    file.take(limit).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    // Opening a FIFO would otherwise wait for a writer.
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
 }
 
 /// Whether any process has the file open for writing, which is when the kernel refuses a read
 /// lease. False where there are no leases, as for another user's file without `CAP_LEASE`.
 #[allow(unsafe_code)]
-fn has_writer(file: &File) -> bool {
+pub fn is_being_written(path: &Path) -> bool {
+    let Ok(file) = open(path) else { return false };
     const F_SETSIG: libc::c_int = 10;
     let control = |command, argument: libc::c_int| {
         // SAFETY: the descriptor is open, and these commands take an integer and touch no memory.
@@ -97,7 +108,7 @@ fn has_writer(file: &File) -> bool {
     // NFS gives the same answer whenever it holds no delegation.
     let on_nfs = || {
         use nix::sys::statfs::{NFS_SUPER_MAGIC, fstatfs};
-        fstatfs(file).is_ok_and(|system| system.filesystem_type() == NFS_SUPER_MAGIC)
+        fstatfs(&file).is_ok_and(|system| system.filesystem_type() == NFS_SUPER_MAGIC)
     };
     leased == Err(Errno::EAGAIN) && !on_nfs()
 }
