@@ -8,6 +8,7 @@ mod lab;
 mod migration;
 mod old_kernel;
 mod packets;
+mod reconcile;
 mod scenarios;
 mod semantics;
 mod surface;
