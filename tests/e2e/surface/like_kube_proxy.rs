@@ -210,6 +210,7 @@ fn series(node: &Node, path: &str, prefix: &str) -> BTreeSet<String> {
         .lines()
         .filter_map(|line| match line.strip_prefix("# TYPE ") {
             Some(typed) => Some(typed),
+            None if line.starts_with('#') => None,
             None => line.rsplit_once(' ').map(|(series, _)| series),
         });
     lines

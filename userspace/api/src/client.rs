@@ -121,3 +121,37 @@ impl Iterator for Responses {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(answer: &str) -> Vec<Result<Response, ClientError>> {
+        let (ours, mut agent) = UnixStream::pair().unwrap();
+        agent.write_all(answer.as_bytes()).unwrap();
+        drop(agent);
+        Responses {
+            client: Client::new("agent.sock"),
+            reader: Some(BufReader::new(ours)),
+        }
+        .collect()
+    }
+
+    #[test]
+    fn an_answer_is_whole_only_with_its_last_line() {
+        let after_one = |rest: &str| read(&format!("{{\"service\":{{}}}}\n{rest}"));
+        assert!(matches!(after_one("\"done\"\n")[..], [Ok(_)]));
+        for rest in ["", "{\"serv"] {
+            assert!(matches!(
+                after_one(rest)[..],
+                [Ok(_), Err(ClientError::CutShort)]
+            ));
+        }
+        let failed = after_one("{\"failed\":{\"message\":\"busy\"}}\n");
+        assert!(matches!(&failed[..], [Ok(_), Err(ClientError::Failed(why))] if why == "busy"));
+        assert!(matches!(
+            after_one("\"new\"\n")[..],
+            [Ok(_), Err(ClientError::Garbled(_))]
+        ));
+    }
+}
