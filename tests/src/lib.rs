@@ -15,6 +15,7 @@
 //! The product is driven from outside only, through its binaries.
 
 pub mod addresses;
+pub mod bench;
 mod builder;
 mod client;
 pub mod cluster;

@@ -257,11 +257,9 @@ impl Node {
         );
     }
 
-    /// Starts kube-proxy, in nftables mode unless `flags` say otherwise, and waits for its rules.
+    /// kube-proxy's command, in nftables mode unless `flags` say otherwise.
     #[track_caller]
-    pub fn start_kube_proxy(&self, flags: &[&str]) {
-        // Its rejects are ICMP errors.
-        self.unlimit_icmp();
+    pub fn kube_proxy_command(&self, flags: &[&str]) -> Command {
         let mut command = self.command(programs::tool("kube-proxy"));
         command
             .arg(self.source.0)
@@ -283,7 +281,15 @@ impl Node {
                 "--metrics-bind-address=127.0.0.1:10249",
             ])
             .args(flags);
-        self.kube_proxy.start(command);
+        command
+    }
+
+    /// Starts kube-proxy and waits for its rules.
+    #[track_caller]
+    pub fn start_kube_proxy(&self, flags: &[&str]) {
+        // Its rejects are ICMP errors.
+        self.unlimit_icmp();
+        self.kube_proxy.start(self.kube_proxy_command(flags));
         within(
             3 * deadline(),
             &format!("{}'s kube-proxy to be ready", self.name()),

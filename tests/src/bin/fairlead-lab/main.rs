@@ -7,6 +7,7 @@ use std::panic;
 use std::process::ExitCode;
 
 use clap::Parser;
+use fairlead_lab::bench;
 
 /// A Kubernetes cluster in network namespaces.
 #[derive(Parser)]
@@ -14,6 +15,8 @@ use clap::Parser;
 enum Action {
     /// Start three nodes from the example manifests and show traffic being balanced.
     Demo,
+    /// Measure Fairlead beside its peers.
+    Bench(bench::Arguments),
     /// Start a lab with a real API server, and leave it running.
     Up(session::Shape),
     /// Stop the running lab.
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
     }));
     let result = match Action::parse() {
         Action::Demo => demo::run(),
+        Action::Bench(arguments) => bench::run(&arguments),
         Action::Up(shape) => session::up(&shape),
         Action::Down => session::down(),
         Action::Exec(exec) => session::exec(&exec),

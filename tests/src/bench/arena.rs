@@ -1,0 +1,215 @@
+//! The same two nodes, with a pod on each, once for every contender.
+
+use std::net::SocketAddr;
+use std::{fs, io};
+
+use serde_json::json;
+
+use super::crowd::{self, Member};
+use super::kube_proxy::Mode;
+use super::{Form, Row, Series, Target, Unit, interleave_all};
+use crate::{Builder, DataPlane, Family, Host, Lab, Node, POD_PORT, Pod, Protocol, Service};
+
+/// Where the benchmark's own servers listen. The lab's would cost more than what is measured.
+pub const PORT: u16 = 9000;
+
+/// One contender's way from a client, through the near node, to a backend on the far one.
+pub struct Course {
+    pub name: String,
+    pub outside: Host,
+    pub client: Pod,
+    pub backend: Pod,
+    /// For plain routing these two are the backend's own address.
+    pub cluster_ip: SocketAddr,
+    pub node_port: SocketAddr,
+    lab: usize,
+    near: usize,
+}
+
+pub struct Arena {
+    /// Fairlead, Fairlead with a crowd, plain routing, and then kube-proxy's modes.
+    pub courses: Vec<Course>,
+    labs: Vec<Lab>,
+    form: Form,
+}
+
+impl Arena {
+    pub fn start(form: Form, builder: Builder) -> Self {
+        let builder = builder.families(&[Family::V4]).idle();
+        let mut arena = Self {
+            courses: Vec::new(),
+            labs: Vec::new(),
+            form,
+        };
+        arena.add_fairlead(builder.clone(), 1);
+        arena.add_fairlead(builder.clone(), crowd_size(form));
+        arena.add_peers(builder);
+        for lab in &arena.labs {
+            // The router's bridge stands for a switch, so it must cost as little as can be.
+            let setting = "/proc/sys/net/bridge/bridge-nf-call-iptables";
+            lab.router().enter(|| fs::write(setting, "0").ok());
+        }
+        arena
+    }
+
+    fn add_fairlead(&mut self, builder: Builder, services: u32) {
+        let lab = builder.start();
+        crowd::make_room(&lab);
+        crowd::write_manifests(&lab, (1..services).map(Member).flat_map(Member::objects));
+        for node in lab.nodes() {
+            node.start_agent(&["--max-flows=131072"]);
+        }
+        let name = match services {
+            1 => "Fairlead".to_owned(),
+            _ => format!("Fairlead, {} Services", crowd::spelled(services)),
+        };
+        let mut course = self.course(&name, &lab, 0);
+        course.serve(&lab, &lab.service("bench"));
+        if services > 1 {
+            let _server = crate::Server::start(lab.outside(), "crowd", &[any(POD_PORT)]);
+            (course.client).reach(Protocol::Tcp, Member(services - 1).address());
+        }
+        self.courses.push(course);
+        self.labs.push(lab);
+    }
+
+    fn add_peers(&mut self, builder: Builder) {
+        let builder = builder.data_plane(DataPlane::KubeProxy);
+        let lab = builder.nodes(2 * (1 + Mode::ALL.len())).start();
+        for node in lab.nodes() {
+            // The lab's own masquerade rules would slow the peers down.
+            node.nft("flush ruleset");
+        }
+        let mut plain = self.course("plain routing", &lab, 0);
+        plain.node_port = plain.backend.address(Family::V4, PORT);
+        plain.cluster_ip = plain.node_port;
+        let pods = lab.node(1).pod_range(Family::V4);
+        lab.route_via(pods, lab.node(0));
+        let (outside, near) = (lab.outside().ip(Family::V4), lab.node(0).ip(Family::V4));
+        (lab.node(1)).configure(&format!("route add {outside} via {near}"));
+        self.courses.push(plain);
+        let service = lab.service("bench");
+        for (mode, near) in Mode::ALL.into_iter().zip((2..).step_by(2)) {
+            let nodes = &lab.nodes()[near..near + 2];
+            let mut course = self.course(mode.name(), &lab, near);
+            for node in nodes {
+                node.kube_proxy.start(mode.command(node));
+            }
+            course.serve(&lab, &service);
+            let far_port = nodes[1].address(Family::V4, service.node_port());
+            course.wait_for(lab.outside(), far_port);
+            // The rules stay. The Service is then free to lead to the next mode's backend.
+            for node in nodes {
+                node.kube_proxy.kill();
+            }
+            self.courses.push(course);
+        }
+        lab.control_plane().api_server.kill();
+        lab.control_plane().etcd.kill();
+        self.labs.push(lab);
+    }
+
+    /// For a lab that is about to be added.
+    fn course(&self, name: &str, lab: &Lab, near: usize) -> Course {
+        // Redirects would teach the router a way around the near node.
+        for device in ["all", "eth0"] {
+            (lab.node(near)).sysctl(&format!("ipv4/conf/{device}/send_redirects"), "0");
+        }
+        Course {
+            name: name.to_owned(),
+            outside: lab.outside().clone(),
+            client: lab.node(near).pod("client"),
+            backend: lab.node(near + 1).pod(&format!("backend{near}")),
+            cluster_ip: any(0),
+            node_port: any(0),
+            lab: self.labs.len(),
+            near,
+        }
+    }
+
+    pub fn lab(&self, course: &Course) -> &Lab {
+        &self.labs[course.lab]
+    }
+
+    /// The node that holds the client, and at which outside traffic enters.
+    pub fn near(&self, course: &Course) -> &Node {
+        self.lab(course).node(course.near)
+    }
+
+    /// Lets the courses take turns, each with what `prepare` made for it.
+    pub fn race<'a, T>(
+        &'a self,
+        prepare: impl Fn(&'a Course) -> T,
+        turn: impl FnMut(&mut T) -> f64,
+    ) -> Standings {
+        let contenders = (self.courses.iter()).map(|course| (&course.name, prepare(course)));
+        let mut series = interleave_all(self.form.rounds(), contenders, turn).into_iter();
+        let mut next = || series.next().expect("a series for each course");
+        Standings {
+            ours: next(),
+            crowded: next(),
+            plain: next(),
+            peers: series.collect(),
+            services: crowd_size(self.form),
+        }
+    }
+}
+
+fn crowd_size(form: Form) -> u32 {
+    form.pick(20, 10_000, 10_000)
+}
+
+pub fn any(port: u16) -> SocketAddr {
+    SocketAddr::new(Family::V4.unspecified(), port)
+}
+
+impl Course {
+    #[track_caller]
+    pub fn expect<T>(&self, outcome: io::Result<T>) -> T {
+        match outcome {
+            Ok(value) => value,
+            Err(error) => panic!("traffic through {} failed: {error}", self.name),
+        }
+    }
+
+    fn serve(&mut self, lab: &Lab, service: &Service) {
+        let service = service.clone().backends([&self.backend]).target_port(PORT);
+        let service = service.with_spec(json!({"type": "NodePort"}));
+        lab.apply_service(&service);
+        self.cluster_ip = service.cluster_ip(Family::V4);
+        self.node_port = lab.node(self.near).address(Family::V4, service.node_port());
+        self.wait_for(&self.client, self.cluster_ip);
+        self.wait_for(&self.outside, self.node_port);
+    }
+
+    fn wait_for(&self, client: &Host, to: SocketAddr) {
+        let _server = self.backend.serve(PORT);
+        client.wait_for_backends(Protocol::Tcp, to, &[self.backend.name()]);
+    }
+}
+
+pub struct Standings {
+    ours: Series,
+    crowded: Series,
+    plain: Series,
+    peers: Vec<Series>,
+    services: u32,
+}
+
+impl Standings {
+    /// The row against kube-proxy, and the one that sets many Services against one.
+    pub fn rows(self, id: &str, title: &str, unit: Unit, target: Target) -> [Row; 2] {
+        let crowded = Row::new(
+            format!("{id}-many-services"),
+            format!("{title}, with {} Services", crowd::spelled(self.services)),
+            unit,
+            self.crowded,
+        );
+        let crowded = crowded.against([self.ours.renamed("Fairlead, 1 Service")]);
+        let row = Row::new(id, title, unit, self.ours).against(self.peers);
+        [
+            row.beside(self.plain).aim(target).charted(),
+            crowded.aim(Target::Within(0.05)),
+        ]
+    }
+}
