@@ -90,5 +90,7 @@ slots! {
         EgressPolicy = 21, "egress_policy";
         /// The server's rules deny the connection.
         IngressPolicy = 22, "ingress_policy";
+        /// A packet sent here for direct return, to a backend that is not here.
+        NoSuchBackend = 23, "no_such_backend";
     }
 }

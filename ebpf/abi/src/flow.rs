@@ -50,6 +50,8 @@ impl<const N: usize> Tuple<N> {
 number! {
     /// Where a packet meets the programs.
     Side(u8) {
+        /// The twin of a flow whose replies do not come through this node. No packet matches it.
+        NOWHERE = 0,
         /// Arriving from one of our pods.
         POD = 1,
         /// Arriving on any other device.
@@ -80,6 +82,15 @@ number! {
         NETWORK = 2,
         /// Into the node's stack, through the host device.
         HOST = 3,
+        /// Untranslated and wrapped, to a backend that answers the client directly.
+        TUNNEL = 4,
+    }
+}
+
+impl Exit {
+    #[inline(always)]
+    pub const fn leaves_node(self) -> bool {
+        matches!(self, Self::NETWORK | Self::TUNNEL)
     }
 }
 

@@ -26,8 +26,9 @@ pub use flow::{
     ParkedFragment, ParkedKey, Side, Tick, Timeouts, Tuple,
 };
 pub use node::{
-    Device, DeviceFlags, FamilyAddresses, Generation, HANDLED_MARK, IfIndex, LOOPBACK_SOURCE,
-    Local, LocalFlags, RangeFlags, RangeKey, RuleListId, SNAT_PORTS, Settings, SettingsFlags,
+    DIRECT_RETURN_VNI, Device, DeviceFlags, FamilyAddresses, Generation, HANDLED_MARK, IfIndex,
+    LOOPBACK_SOURCE, Local, LocalFlags, RangeFlags, RangeKey, RuleListId, SNAT_PORTS, Settings,
+    SettingsFlags,
 };
 pub use policy::{Origin, Peer, PeerKey, PeerSetId, Rule, RuleAction, RuleFlags, RuleKey, Ruling};
 pub use service::{

@@ -11,6 +11,9 @@ use crate::{Addr, Address, Mac, Port, Timeouts, V4, V6};
 /// The packet mark between a redirect and our egress hook on its target, which clears it.
 pub const HANDLED_MARK: u32 = 0x0fa1_0ead;
 
+/// The VXLAN network of direct server return, on the tunnel's port.
+pub const DIRECT_RETURN_VNI: u32 = 0xfa_1d52;
+
 /// Translated source ports: below both the NodePort range and Linux's ephemeral range.
 pub const SNAT_PORTS: RangeInclusive<u16> = 1024..=29999;
 
@@ -98,7 +101,7 @@ pub struct Settings {
     /// Our veth, to which Service ranges are routed and through which packets enter the node.
     pub host_device: IfIndex,
     pub host_mac: Mac,
-    /// The VXLAN port, or none without a tunnel. Only nodes may send to it.
+    /// The VXLAN port, or none in proxy mode. Only nodes may send to it.
     pub tunnel_port: Port,
     /// The node's primary addresses.
     pub node: FamilyAddresses,

@@ -1,17 +1,16 @@
 //! Turns a packet that goes no further into a reset or an ICMP error for its sender.
 
 use bytemuck::{Pod, Zeroable};
-use fairlead_abi::{Addr, DropReason, Mac, Port, Protocol, V4};
+use fairlead_abi::{DropReason, Mac, Port, Protocol, V4};
 
 use crate::checksum::Total;
 use crate::packet::{Redirect, Sum};
-use crate::wire::{self, Be16, Be32, Icmp, Ipv4, Ipv6, Ports, Tcp, icmp4, icmp6};
+use crate::wire::{self, Be16, Be32, Icmp, Ports, Tcp, icmp4, icmp6};
 use crate::work::Traits;
-use crate::{Hook, Packet, Work, route};
+use crate::{Hook, Packet, Work, rewrite, route};
 
 /// Enough of the packet for its sender to find the socket, even behind extension headers.
 const QUOTE_WORDS: usize = 64;
-const HOP_LIMIT: u8 = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -51,7 +50,7 @@ pub fn send<const N: usize, P: Packet>(
         return false;
     }
     let refused = matches!(reason, DropReason::NoEndpoints | DropReason::NoSuchPort);
-    let (asked, reply) = (&work.packet.key, &mut work.rival.key);
+    let (asked, reply) = (&work.packet.key, &mut work.quoted.key);
     reply.tuple = asked.tuple.reversed();
     let node = work.settings.node.get();
     if !refused && !node.is_unspecified() {
@@ -154,7 +153,7 @@ fn build_error<const N: usize, P: Packet>(
 
 #[inline(always)]
 fn pseudo_header<const N: usize>(work: &Work<N>) -> Total {
-    let reply = &work.rival.key;
+    let reply = &work.quoted.key;
     Total::default()
         .add_all(&reply.tuple.source.0)
         .add_all(&reply.tuple.destination.0)
@@ -165,7 +164,7 @@ fn pseudo_header<const N: usize>(work: &Work<N>) -> Total {
 /// Replaces the packet with the answer.
 #[inline(never)]
 fn write<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) -> bool {
-    let (reply, length) = (&work.rival.key, work.answer.length);
+    let length = work.answer.length;
     let payload_at = P::LINK_BYTES + wire::ip_bytes::<N>();
     if !packet.blank(
         payload_at.wrapping_add(length),
@@ -173,36 +172,8 @@ fn write<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) -> bool 
     ) {
         return false;
     }
-    let header_written = if N == V4 {
-        let ip = &mut work.quoted.ipv4;
-        *ip = Ipv4 {
-            version_and_words: Ipv4::PLAIN,
-            length: Be16::new(wire::ip_bytes::<N>().wrapping_add(length) as u16),
-            fragment: Be16::new(Ipv4::DONT_FRAGMENT),
-            hop_limit: HOP_LIMIT,
-            protocol: reply.protocol,
-            source: Addr::narrow(&reply.tuple.source.widen()),
-            destination: Addr::narrow(&reply.tuple.destination.widen()),
-            ..Ipv4::zeroed()
-        };
-        ip.checksum = Total::default()
-            .add_all(bytemuck::cast_ref::<_, [u32; 5]>(ip))
-            .checksum();
-        packet.store(P::LINK_BYTES, ip, Sum::Changed)
-    } else {
-        work.quoted.ipv6 = Ipv6 {
-            version_and_class: 6 << 4,
-            class_and_label: [0; 3],
-            payload_length: Be16::new(length as u16),
-            next_header: reply.protocol,
-            hop_limit: HOP_LIMIT,
-            source: reply.tuple.source.widen(),
-            destination: reply.tuple.destination.widen(),
-        };
-        packet.store(P::LINK_BYTES, &work.quoted.ipv6, Sum::Changed)
-    };
-    header_written
-        && if reply.protocol == Protocol::TCP {
+    rewrite::fresh_header(packet, &mut work.quoted, length)
+        && if work.quoted.key.protocol == Protocol::TCP {
             packet.store(payload_at, &work.answer.reset, Sum::Changed)
         } else {
             packet.store_part(payload_at, &work.answer.error, length)
@@ -213,7 +184,8 @@ fn write<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) -> bool 
 fn turn_back<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) -> bool {
     let macs = &mut work.answer.macs;
     if !P::HOOK.is_ingress() {
-        let (device, mac) = route::way_into_node(&work.settings, &work.rival.key.tuple.destination);
+        let (device, mac) =
+            route::way_into_node(&work.settings, &work.quoted.key.tuple.destination);
         *macs = [mac, mac];
         let addressed = packet.address(macs);
         packet.redirect(device, Redirect::Ingress);

@@ -1,12 +1,12 @@
 //! Translates a packet and sends it on its flow's way.
 
-use fairlead_abi::{DropReason, Exit, Flow, FlowFlags, Protocol, V4};
+use fairlead_abi::{DropReason, Exit, Flow, FlowFlags, Protocol, Side, V4};
 
 use crate::checksum::Total;
 use crate::packet::{NextHop, Redirect};
 use crate::wire::{Be16, Ipv4, Udp};
 use crate::work::{Headers, Notes};
-use crate::{Hook, Outcome, Packet, Tables, Work, rewrite, route, sctp};
+use crate::{Hook, Outcome, Packet, Tables, Work, rewrite, route, sctp, tunnel};
 
 const REWRITE_FAILED: Outcome = Outcome::Drop(DropReason::RewriteFailed);
 
@@ -22,7 +22,7 @@ fn hops<const N: usize, P: Packet>(flow: &Flow<N>) -> u8 {
 #[inline(always)]
 fn is_too_big<const N: usize, P: Packet>(packet: &P, headers: &Headers<N>, flow: &Flow<N>) -> bool {
     // The stack checks for itself, and a pod takes any length that is put straight into it.
-    let limited = flow.exit == Exit::NETWORK || (flow.exit == Exit::POD && !P::HOOK.is_ingress());
+    let limited = flow.exit.leaves_node() || (flow.exit == Exit::POD && !P::HOOK.is_ingress());
     if headers.length <= flow.mtu.into() || !limited {
         return false;
     }
@@ -66,7 +66,7 @@ fn by_hop<const N: usize, P: Packet>(packet: &mut P, flow: &Flow<N>) -> Outcome 
     let how = match flow.exit {
         _ if P::HOOK == Hook::Xdp => Redirect::Egress,
         Exit::POD if P::HOOK.is_ingress() => Redirect::Peer,
-        Exit::POD | Exit::NETWORK => Redirect::Egress,
+        Exit::POD | Exit::NETWORK | Exit::TUNNEL => Redirect::Egress,
         Exit::HOST => Redirect::Ingress,
         _ => return Outcome::Pass,
     };
@@ -89,9 +89,12 @@ pub fn unsettled<const N: usize, P: Packet, T: Tables>(
 ) -> Outcome {
     let flow = &work.own.flow;
     if P::HOOK == Hook::Xdp {
-        let ready = flow.exit == Exit::NETWORK && flow.hop.resolved_at == work.now;
+        let ready = flow.exit.leaves_node() && flow.hop.resolved_at == work.now;
         if !ready || !fits(packet, &work.packet, flow) {
             return Outcome::Pass;
+        }
+        if flow.exit == Exit::TUNNEL {
+            return send(packet, work);
         }
         return settled(packet, &mut work.packet, flow);
     }
@@ -101,8 +104,13 @@ pub fn unsettled<const N: usize, P: Packet, T: Tables>(
         return Outcome::Drop(DropReason::HopLimit);
     }
     let too_big = is_too_big(packet, &work.packet, flow);
-    if too_big && !allow_fragmenting(work) {
+    // The far end of the tunnel reassembles nothing.
+    let is_wrapped = flow.exit == Exit::TUNNEL;
+    if too_big && (is_wrapped || !allow_fragmenting(work)) {
         return Outcome::Drop(DropReason::TooBig);
+    }
+    if is_wrapped {
+        return send(packet, work);
     }
     if work.packet.key.protocol == Protocol::SCTP && !sctp::patch_crc(packet, tables, work) {
         return REWRITE_FAILED;
@@ -152,11 +160,17 @@ fn allow_fragmenting<const N: usize>(work: &mut Work<N>) -> bool {
     true
 }
 
-/// Sends a packet that is already translated.
+/// Sends a packet that needs no more translation.
 #[inline(never)]
 pub fn send<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) -> Outcome {
+    if P::HOOK.side() == Side::NETWORK
+        && work.own.flow.exit == Exit::TUNNEL
+        && !tunnel::wrap(packet, work)
+    {
+        return REWRITE_FAILED;
+    }
     let flow = &work.own.flow;
-    if flow.exit != Exit::NETWORK || !work.notes.has(Notes::ROUTED) {
+    if P::HOOK == Hook::Xdp || !flow.exit.leaves_node() || !work.notes.has(Notes::ROUTED) {
         return by_hop(packet, flow);
     }
     // The neighbour table replaces the Ethernet header, but there must be one.

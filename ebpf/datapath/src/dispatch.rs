@@ -1,13 +1,15 @@
 //! A packet's run from start to end. A settled flow is one lookup and a rewrite; everything else
 //! goes the long way.
 
-use fairlead_abi::{Counter, DropReason, Exit, IfIndex, Protocol};
+use fairlead_abi::{Counter, DropReason, Exit, IfIndex};
 
 use crate::tables::{self, DROPS, GENERATION, SETTINGS};
 use crate::wire::{ETHER_ARP, ETHER_IPV4, ETHER_IPV6};
 use crate::work::{Notes, Place, Step, Traits};
 use crate::{Hook, Outcome, Packet, Scratch, Tables, Work};
-use crate::{answer, deliver, flows, fragment, guard, icmp, open, parse, report, route, track};
+use crate::{
+    answer, deliver, flows, fragment, guard, icmp, open, parse, report, route, track, tunnel,
+};
 
 #[inline(always)]
 pub fn process<P: Packet, T: Tables>(
@@ -52,10 +54,11 @@ fn run<const N: usize, P: Packet, T: Tables>(
     if work.packet.traits == Traits::NONE
         && let Some(flow) = tables.get(tables::confirmed(), &work.packet.key)
     {
-        if P::HOOK == Hook::Xdp && flow.exit != Exit::NETWORK {
+        if P::HOOK == Hook::Xdp && !flow.exit.leaves_node() {
             return Outcome::Pass;
         }
-        if track::is_settled(packet, flow, now, generation)
+        if flow.exit != Exit::TUNNEL
+            && track::is_settled(packet, flow, now, generation)
             && deliver::fits(packet, &work.packet, flow)
         {
             let exit = flow.exit;
@@ -72,7 +75,11 @@ fn run<const N: usize, P: Packet, T: Tables>(
 
     work.begin(now);
     work.generation = generation;
-    let (Ok(outcome) | Err(outcome)) = long_way(packet, tables, work);
+    let outcome = match long_way(packet, tables, work) {
+        // The stack would send it back to the node that wrapped it.
+        Err(Outcome::Pass) if work.notes.has(Notes::CARRIED) => Outcome::Drop(DropReason::NoFlow),
+        Ok(outcome) | Err(outcome) => outcome,
+    };
     conclude(packet, tables, work, outcome)
 }
 
@@ -105,6 +112,9 @@ fn long_way<const N: usize, P: Packet, T: Tables>(
     work: &mut Work<N>,
 ) -> Result<Outcome, Outcome> {
     load_settings(tables, work)?;
+    if P::HOOK == Hook::FromNetwork && guard::is_for_tunnel(work) {
+        tunnel::unwrap(packet, tables, work)?;
+    }
     if P::HOOK != Hook::Xdp {
         if work
             .packet
@@ -117,7 +127,7 @@ fn long_way<const N: usize, P: Packet, T: Tables>(
             guard::link_control(packet, tables, work)?;
         }
     }
-    if work.packet.key.protocol == Protocol::UDP {
+    if guard::is_for_tunnel(work) {
         guard::tunnel_port::<N, P, T>(tables, work)?;
     }
 
@@ -129,10 +139,11 @@ fn long_way<const N: usize, P: Packet, T: Tables>(
     work.own.key = work.packet.key;
     let found = flows::find(tables, &mut work.own);
     work.notes = work.notes.with(Notes::FLOW, found);
-    if P::HOOK == Hook::Xdp && found && work.own.flow.exit != Exit::NETWORK {
+    if P::HOOK == Hook::Xdp && found && !work.own.flow.exit.leaves_node() {
         return Ok(Outcome::Pass);
     }
     let settled = found
+        && !tunnel::overrules(work)
         && !work.packet.traits.has(track::CHANGES_STATE)
         && track::is_settled(packet, &work.own.flow, work.now, work.generation);
     if !settled {
@@ -189,7 +200,7 @@ fn conclude<const N: usize, P: Packet, T: Tables>(
 fn count_forwarded<P: Packet, T: Tables>(tables: &mut T, exit: Exit, outcome: Outcome) {
     match (P::HOOK, outcome) {
         (Hook::Xdp, Outcome::Redirected) => tables.count(Counter::XdpForwarded),
-        (Hook::FromNetwork, Outcome::Redirected) if exit == Exit::NETWORK => {
+        (Hook::FromNetwork, Outcome::Redirected) if exit.leaves_node() => {
             tables.count(Counter::TcForwarded);
         }
         _ => {}

@@ -3,7 +3,7 @@
 
 use bytemuck::Zeroable;
 use fairlead_abi::{
-    Counter, DropReason, Flow, FlowFlags, FlowState, Hop, Port, Protocol, SNAT_PORTS,
+    Counter, DropReason, Exit, Flow, FlowFlags, FlowState, Hop, Port, Protocol, SNAT_PORTS,
 };
 
 use crate::dispatch::without_flow;
@@ -114,7 +114,8 @@ pub fn create<const N: usize, P: Packet, T: Tables>(
     let has_port = matches!(key.protocol, Protocol::TCP | Protocol::UDP | Protocol::SCTP)
         || work.packet.traits.has(Traits::ECHO_REQUEST);
     // A connection under way cannot change its port; it may be kube-proxy's or the node's own.
-    let may_move = has_port && (snat || !track::is_mid_stream(&work.packet));
+    let unseen = snat || work.own.flow.exit == Exit::TUNNEL;
+    let may_move = has_port && (unseen || !track::is_mid_stream(&work.packet));
     let tries = if may_move { TRIES } else { 1 };
     if snat && has_port {
         pick_port(tables, work);

@@ -4,7 +4,7 @@ use fairlead_abi::{DropReason, Exit, IfIndex, LocalFlags, Port, Protocol, RangeF
 
 use crate::tables::LOCALS;
 use crate::wire::{self, icmp6};
-use crate::work::{Step, ensure};
+use crate::work::{Notes, Step, ensure};
 use crate::{Hook, Outcome, Packet, Tables, Work, route};
 
 /// Checks the addresses of a packet that has no flow.
@@ -86,14 +86,12 @@ pub fn tunnel_port<const N: usize, P: Packet, T: Tables>(
     work: &mut Work<N>,
 ) -> Step {
     let tuple = &work.packet.key.tuple;
-    if !is_tunnel_port(work, tuple.destination_port) {
-        return Ok(());
-    }
     match P::HOOK {
         Hook::Xdp => Err(Outcome::Pass),
         Hook::FromNetwork if route::pod_at(tables, &tuple.destination) == IfIndex::NONE => {
             let source = route::range_of(tables, &mut work.keys.range, &tuple.source);
-            ensure(source.has(RangeFlags::NODE), DropReason::TunnelSource)?;
+            let from_node = source.has(RangeFlags::NODE) && !work.notes.has(Notes::CARRIED);
+            ensure(from_node, DropReason::TunnelSource)?;
             Err(Outcome::Pass)
         }
         Hook::ToNetwork
@@ -121,10 +119,18 @@ pub fn not_into_tunnel<const N: usize, P: Packet, T: Tables>(
         return Ok(());
     }
     let range = route::range_of(tables, &mut work.keys.range, &flow.translated.destination);
+    let as_node = flow.translated.source != work.own.key.tuple.source;
+    let believed = range.has(RangeFlags::NODE) || (as_node && range.has(RangeFlags::PODS));
     ensure(
-        flow.exit == Exit::NETWORK && !range.has(RangeFlags::NODE),
+        flow.exit == Exit::NETWORK && !believed,
         DropReason::TunnelSource,
     )
+}
+
+#[inline(always)]
+pub fn is_for_tunnel<const N: usize>(work: &Work<N>) -> bool {
+    let key = &work.packet.key;
+    key.protocol == Protocol::UDP && is_tunnel_port(work, key.tuple.destination_port)
 }
 
 #[inline(always)]

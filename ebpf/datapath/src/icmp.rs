@@ -1,6 +1,6 @@
 //! ICMP errors follow the flow that they are about, backwards, and leave its state alone.
 
-use fairlead_abi::{DropReason, Protocol, Tuple, V4};
+use fairlead_abi::{DropReason, Exit, Protocol, Tuple, V4};
 
 use crate::checksum::Total;
 use crate::dispatch::without_flow;
@@ -27,7 +27,7 @@ pub fn translate<const N: usize, P: Packet, T: Tables>(
         )?;
     }
     route::refresh(packet, tables, work)?;
-    if work.own.flow.translated == work.own.key.tuple {
+    if work.own.flow.translated == work.own.key.tuple || work.own.flow.exit == Exit::TUNNEL {
         return Ok(());
     }
     work.rival.key.tuple = work.own.flow.translated.reversed();

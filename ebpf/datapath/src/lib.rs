@@ -27,6 +27,7 @@ mod sctp;
 mod service;
 mod tables;
 mod track;
+mod tunnel;
 mod wire;
 mod work;
 

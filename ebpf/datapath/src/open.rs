@@ -13,7 +13,9 @@ use fairlead_abi::{
 use crate::dispatch::{must_vouch, without_flow};
 use crate::tables::{DEVICES, LOCALS};
 use crate::work::{Notes, Place, Step, Traits, ensure};
-use crate::{Hook, Outcome, Packet, Tables, Work, flows, guard, policy, route, service, track};
+use crate::{
+    Hook, Outcome, Packet, Tables, Work, flows, guard, policy, route, service, track, tunnel,
+};
 
 /// Packets that only make sense within a flow.
 const NEVER_FIRST: Traits =
@@ -29,8 +31,10 @@ pub fn decide<const N: usize, P: Packet, T: Tables>(
     guard::addresses(packet, tables, work)?;
     begin(packet, work);
 
-    let is_service = may_balance(packet, work) && service::find(tables, work);
-    work.notes = work.notes.with(Notes::FRONTEND, is_service) | Notes::FLOW;
+    let carried = P::HOOK == Hook::FromNetwork && work.notes.has(Notes::CARRIED);
+    let has_frontend = !carried && may_balance(packet, work) && service::find(tables, work);
+    let is_service = carried || has_frontend;
+    work.notes = work.notes.with(Notes::FRONTEND, has_frontend) | Notes::FLOW;
     if work.packet.traits.has(NEVER_FIRST) {
         let reason = DropReason::NoFlow;
         return Err(if is_service {
@@ -39,7 +43,9 @@ pub fn decide<const N: usize, P: Packet, T: Tables>(
             without_flow(packet, reason)
         });
     }
-    if is_service {
+    if carried {
+        service::aim(&mut work.own.flow, &work.carried);
+    } else if is_service {
         service::balance(packet, tables, work)?;
     }
     match P::HOOK {
@@ -194,6 +200,10 @@ fn steer_away<const N: usize, P: Packet, T: Tables>(
         work.notes = work.notes.with(Notes::ROUTED, false);
         ensure(P::HOOK.is_ingress(), DropReason::NoRoute)?;
         return cross(work);
+    }
+    if P::HOOK.side() == Side::NETWORK && tunnel::applies(tables, work, range) {
+        bypass::<N, P>(work, Exit::TUNNEL, Side::NOWHERE);
+        return Ok(());
     }
     bypass::<N, P>(work, Exit::NETWORK, Side::NETWORK);
     if work.notes.has(Notes::SNAT) {

@@ -120,6 +120,10 @@ pub trait Packet {
     /// Writes the destination and source MAC, adding an Ethernet header if there is none. That
     /// moves every offset, so it comes last.
     fn address(&mut self, macs: &[Mac; 2]) -> bool;
+    /// Opens a gap after the link header for outer IP, UDP, VXLAN and Ethernet headers.
+    fn grow_for_vxlan(&mut self, bytes: u32, ipv6: bool) -> bool;
+    /// Removes bytes after the link header.
+    fn shrink(&mut self, bytes: u32) -> bool;
     /// Cuts or pads the frame.
     fn resize(&mut self, length: u32) -> bool;
     /// Makes this a frame of `length` bytes with undefined contents after the link header and no

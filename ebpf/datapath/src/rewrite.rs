@@ -1,12 +1,15 @@
 //! Writes a translation into the packet.
 
+use bytemuck::Zeroable;
 use fairlead_abi::{Addr, Protocol, Tuple, V4};
 
 use crate::checksum::Total;
 use crate::packet::{ChecksumChange, Sum};
-use crate::wire::{Icmp, Ports, Tcp, Udp};
+use crate::wire::{self, Be16, Icmp, Ipv4, Ipv6, Ports, Tcp, Udp};
 use crate::work::{Headers, Traits};
 use crate::{Hook, Packet, parse};
+
+const HOP_LIMIT: u8 = 64;
 
 /// Rewrites addresses, ports and the checksums over them, except SCTP's CRC. `hops` is taken off
 /// the hop limit.
@@ -57,6 +60,43 @@ pub fn network<const N: usize, P: Packet>(
     }
 }
 
+/// Writes a new outermost IP header, for the addresses and protocol in `headers.key`.
+#[inline(always)]
+pub fn fresh_header<const N: usize, P: Packet>(
+    packet: &mut P,
+    headers: &mut Headers<N>,
+    payload: u32,
+) -> bool {
+    let key = &headers.key;
+    if N == V4 {
+        let ip = &mut headers.ipv4;
+        *ip = Ipv4 {
+            version_and_words: Ipv4::PLAIN,
+            length: Be16::new(wire::ip_bytes::<N>().wrapping_add(payload) as u16),
+            fragment: Be16::new(Ipv4::DONT_FRAGMENT),
+            hop_limit: HOP_LIMIT,
+            protocol: key.protocol,
+            source: Addr::narrow(&key.tuple.source.widen()),
+            destination: Addr::narrow(&key.tuple.destination.widen()),
+            ..Ipv4::zeroed()
+        };
+        ip.checksum = Total::default()
+            .add_all(bytemuck::cast_ref::<_, [u32; 5]>(ip))
+            .checksum();
+        return packet.store(P::LINK_BYTES, ip, Sum::Changed);
+    }
+    headers.ipv6 = Ipv6 {
+        version_and_class: 6 << 4,
+        class_and_label: [0; 3],
+        payload_length: Be16::new(payload as u16),
+        next_header: key.protocol,
+        hop_limit: HOP_LIMIT,
+        source: key.tuple.source.widen(),
+        destination: key.tuple.destination.widen(),
+    };
+    packet.store(P::LINK_BYTES, &headers.ipv6, Sum::Changed)
+}
+
 #[inline(always)]
 fn transport<const N: usize, P: Packet>(
     packet: &mut P,
@@ -87,7 +127,7 @@ fn transport<const N: usize, P: Packet>(
         }
         _ if P::HOOK == Hook::Xdp => false,
         Protocol::SCTP => packet.store(at, &ports, Sum::Changed),
-        protocol if protocol == crate::wire::icmp_protocol::<N>() => {
+        protocol if protocol == wire::icmp_protocol::<N>() => {
             let is_echo = headers
                 .traits
                 .has(Traits::ECHO_REQUEST | Traits::ECHO_REPLY);

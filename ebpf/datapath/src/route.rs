@@ -9,7 +9,7 @@ use fairlead_abi::{
 use crate::packet::{RouteQuery, Routed};
 use crate::tables::{DEVICES, LOCALS, RANGES};
 use crate::work::{NUDGE_SLOTS, Notes, Step, ensure};
-use crate::{Hook, Outcome, Packet, Tables, Work, wire};
+use crate::{Hook, Outcome, Packet, Tables, Work, tunnel, wire};
 
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
@@ -98,7 +98,7 @@ pub fn refresh<const N: usize, P: Packet, T: Tables>(
         return Ok(());
     }
     match flow.exit {
-        Exit::NETWORK => return through_network(packet, tables, work),
+        Exit::NETWORK | Exit::TUNNEL => return through_network(packet, tables, work),
         Exit::POD => {
             work.keys.range.address = flow.translated.destination.widen();
             let pod = tables
@@ -146,11 +146,16 @@ fn through_network<const N: usize, P: Packet, T: Tables>(
     )?;
     let flow = &mut work.own.flow;
     flow.hop.device = work.route.device;
+    let overhead = if flow.exit == Exit::TUNNEL {
+        tunnel::overhead::<N>() as u16
+    } else {
+        0
+    };
     if !work.notes.has(Notes::NEIGHBOUR_KNOWN) {
         flow.hop.resolved_at = Tick(0);
         flow.mtu = tables
             .get(DEVICES, &work.route.device)
-            .map_or(u16::MAX, |device| device.mtu);
+            .map_or(u16::MAX, |device| device.mtu.saturating_sub(overhead));
         return if P::HOOK == Hook::Xdp {
             Err(Outcome::Pass)
         } else {
@@ -173,6 +178,6 @@ fn through_network<const N: usize, P: Packet, T: Tables>(
     flow.hop.destination_mac = work.route.destination_mac;
     flow.hop.source_mac = work.route.source_mac;
     flow.hop.resolved_at = work.now;
-    flow.mtu = work.route.mtu;
+    flow.mtu = work.route.mtu.saturating_sub(overhead);
     Ok(())
 }

@@ -2,8 +2,8 @@
 
 use fairlead_abi::{
     Action, Addr, Affinity, AffinityKey, Backend, BackendKey, Choice, ChoiceFlags, Client,
-    DeviceFlags, DropReason, FlowFlags, FlowKey, FrontendFlags, FrontendKey, LocalFlags, Member,
-    MemberFlags, MemberKey, Port, Protocol, RangeFlags, Scope, SourceRangeKey,
+    DeviceFlags, DropReason, Flow, FlowFlags, FlowKey, FrontendFlags, FrontendKey, LocalFlags,
+    Member, MemberFlags, MemberKey, Port, Protocol, RangeFlags, Scope, SourceRangeKey,
 };
 
 use crate::tables::{
@@ -114,9 +114,7 @@ pub fn balance<const N: usize, P: Packet, T: Tables>(
     }
 
     let flow = &mut work.own.flow;
-    flow.translated.destination = Addr::narrow(&work.backend.address);
-    flow.translated.destination_port = work.backend.port;
-    flow.flags = flow.flags | FlowFlags::SERVICE;
+    aim(flow, &work.backend);
     // A pod would answer itself directly, past the translation.
     let hairpin = flow.translated.destination == flow.translated.source;
     if hairpin || work.choice.flags.has(ChoiceFlags::SNAT) {
@@ -125,9 +123,16 @@ pub fn balance<const N: usize, P: Packet, T: Tables>(
     Ok(())
 }
 
+#[inline(always)]
+pub fn aim<const N: usize>(flow: &mut Flow<N>, backend: &Backend) {
+    flow.translated.destination = Addr::narrow(&backend.address);
+    flow.translated.destination_port = backend.port;
+    flow.flags = flow.flags | FlowFlags::SERVICE;
+}
+
 /// Nodes must agree on this, also while they run different releases: never change it.
 #[inline(always)]
-fn hash<const N: usize>(key: &FlowKey<N>) -> u32 {
+pub fn hash<const N: usize>(key: &FlowKey<N>) -> u32 {
     let tuple = &key.tuple;
     let ports =
         u32::from(tuple.source_port.number()) << 16 | u32::from(tuple.destination_port.number());

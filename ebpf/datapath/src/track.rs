@@ -1,12 +1,13 @@
 //! The life of a flow: whether a packet still belongs to it, and what state follows.
 
 use fairlead_abi::{
-    Counter, DropReason, Flow, FlowFlags, FlowState, Generation, IfIndex, Protocol, Side, Tick, V4,
+    Counter, DropReason, Exit, Flow, FlowFlags, FlowState, Generation, IfIndex, Protocol, Side,
+    Tick, V4,
 };
 
 use crate::wire::Tcp;
-use crate::work::{Headers, Step, Traits, ensure};
-use crate::{Hook, Packet, Tables, Work, flows, policy, route, service};
+use crate::work::{Headers, Notes, Step, Traits, ensure};
+use crate::{Hook, Packet, Tables, Work, flows, policy, route, service, tunnel};
 
 pub const CHANGES_STATE: Traits =
     Traits(Traits::OPENS.0 | Traits::ACCEPTS.0 | Traits::FINISHES.0 | Traits::ABORTS.0);
@@ -26,6 +27,7 @@ pub fn is_settled<const N: usize, P: Packet>(
 ) -> bool {
     let nothing_to_learn = match flow.state {
         FlowState::CONFIRMED => true,
+        FlowState::OPENING if flow.exit == Exit::TUNNEL => !flow.flags.has(FlowFlags::SYNCHRONIZED),
         FlowState::OPENING => !flow.flags.has(FlowFlags::REPLY),
         FlowState::ANSWERED => flow.flags.has(FlowFlags::REPLY),
         // Two FINs that cross on different CPUs are only seen together by a later packet.
@@ -94,6 +96,7 @@ pub fn resume<const N: usize, P: Packet, T: Tables>(
             .flow
             .is_idle(work.own.key.protocol, &work.settings.timeouts, work.now)
         || is_new_connection(work)
+        || tunnel::overrules(work)
         || (work.own.flow.generation != work.generation && !still_holds(packet, tables, work));
     if over {
         flows::remove(tables, &mut work.own);
@@ -138,7 +141,8 @@ fn still_holds<const N: usize, P: Packet, T: Tables>(
         }
     }
     let asks_by_udp = own.key.protocol == Protocol::UDP && !own.flow.flags.has(FlowFlags::REPLY);
-    if asks_by_udp && service::is_stale(packet, tables, work) {
+    // The node that wraps a packet has checked its backend.
+    if asks_by_udp && !work.notes.has(Notes::CARRIED) && service::is_stale(packet, tables, work) {
         tables.count(if N == V4 {
             Counter::StaleFlowsV4
         } else {
@@ -159,7 +163,9 @@ pub fn advance<const N: usize>(work: &mut Work<N>) {
     if headers.traits.has(Traits::FINISHES) {
         own.flags = own.flags | FlowFlags::FINISHED;
     }
-    let both_finished = own.flags.has(FlowFlags::FINISHED) && twin.flags.has(FlowFlags::FINISHED);
+    let one_sided = own.exit == Exit::TUNNEL;
+    let both_finished =
+        own.flags.has(FlowFlags::FINISHED) && (one_sided || twin.flags.has(FlowFlags::FINISHED));
     if both_finished || headers.traits.has(Traits::ABORTS) {
         own.state = FlowState::CLOSED;
         return;
@@ -177,12 +183,22 @@ pub fn advance<const N: usize>(work: &mut Work<N>) {
     }
     own.state = match own.state {
         FlowState::OPENING if own.flags.has(FlowFlags::REPLY) => FlowState::ANSWERED,
+        FlowState::OPENING if one_sided && follows_own_syn(headers, own) => FlowState::CONFIRMED,
         FlowState::ANSWERED if completes_handshake(headers, own, twin) => FlowState::CONFIRMED,
         state => state,
     };
     if own.state == FlowState::CONFIRMED && (own.flags | twin.flags).has(FlowFlags::FINISHED) {
         own.state = FlowState::HALF_CLOSED;
     }
+}
+
+/// All that can be known of a handshake whose answer went another way.
+#[inline(always)]
+fn follows_own_syn<const N: usize>(headers: &Headers<N>, own: &Flow<N>) -> bool {
+    let past_syn = initial_sequence(headers).wrapping_sub(own.sequence);
+    own.flags.has(FlowFlags::SYNCHRONIZED)
+        && !headers.traits.has(Traits::OPENS)
+        && past_syn < HANDSHAKE_WINDOW
 }
 
 /// A client that forges its address never sees the answer, so it cannot take up confirmed room.

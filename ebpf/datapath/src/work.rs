@@ -118,6 +118,8 @@ flags! {
         FRONTEND = 5,
         CHOICE = 6,
         FLOW = 7,
+        /// The packet came wrapped, for the backend in `carried`.
+        CARRIED = 8,
     }
 }
 
@@ -152,6 +154,8 @@ pub struct Work<const N: usize> {
     pub choice: Choice,
     pub client: u8,
     pub backend: Backend,
+    pub carried: Backend,
+    pub wrapper: crate::tunnel::Wrapper,
     pub affinity: Affinity,
     pub route: RouteQuery,
     pub next_hop: NextHop,

@@ -5,8 +5,9 @@ use core::marker::PhantomData;
 use core::ptr;
 
 use aya_ebpf::bindings::{
-    __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM,
-    bpf_adj_room_mode,
+    __sk_buff, BPF_F_ADJ_ROOM_ENCAP_L2_ETH, BPF_F_ADJ_ROOM_ENCAP_L3_IPV4,
+    BPF_F_ADJ_ROOM_ENCAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L4_UDP, BPF_F_ADJ_ROOM_FIXED_GSO,
+    BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, bpf_adj_room_mode,
 };
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::programs::TcContext;
@@ -64,6 +65,17 @@ impl<H: TcHook> Skb<H> {
     #[inline(always)]
     pub fn new(context: &TcContext) -> Self {
         Self(context.skb.skb, PhantomData)
+    }
+
+    #[inline(always)]
+    fn adjust_room(&mut self, change: i32, flags: u64) -> bool {
+        let flags = flags | u64::from(BPF_F_ADJ_ROOM_FIXED_GSO);
+        helper!(bpf_skb_adjust_room(
+            self,
+            change,
+            bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
+            flags
+        ))
     }
 
     #[inline(always)]
@@ -192,6 +204,26 @@ impl<H: TcHook> Packet for Skb<H> {
     }
 
     #[inline(always)]
+    fn grow_for_vxlan(&mut self, bytes: u32, ipv6: bool) -> bool {
+        // These let the kernel cut the packet into segments later, each with its own wrapper.
+        let outer = if ipv6 {
+            BPF_F_ADJ_ROOM_ENCAP_L3_IPV6
+        } else {
+            BPF_F_ADJ_ROOM_ENCAP_L3_IPV4
+        };
+        let layers = outer | BPF_F_ADJ_ROOM_ENCAP_L4_UDP | BPF_F_ADJ_ROOM_ENCAP_L2_ETH;
+        self.adjust_room(
+            bytes.cast_signed(),
+            u64::from(layers) | aya_ebpf::bpf_f_adj_room_encap_l2(ETHERNET.into()),
+        )
+    }
+
+    #[inline(always)]
+    fn shrink(&mut self, bytes: u32) -> bool {
+        self.adjust_room(bytes.cast_signed().wrapping_neg(), 0)
+    }
+
+    #[inline(always)]
     fn resize(&mut self, length: u32) -> bool {
         helper!(bpf_skb_change_tail(self, length, 0))
     }
@@ -201,11 +233,8 @@ impl<H: TcHook> Packet for Skb<H> {
         // The kernel forgets a checksum left for the device only once the place where it starts
         // has been cut away. Otherwise the device would write it into the middle of our answer.
         let cut = transport.wrapping_add(2) & !1;
-        let (shrink, mode) = (
-            (cut as i32).wrapping_neg(),
-            bpf_adj_room_mode::BPF_ADJ_ROOM_MAC,
-        );
-        self.resize(length.wrapping_add(cut)) && helper!(bpf_skb_adjust_room(self, shrink, mode, 0))
+
+        self.resize(length.wrapping_add(cut)) && self.shrink(cut)
     }
 
     #[inline(always)]

@@ -1,7 +1,8 @@
-//! [`Packet`] for XDP, by direct access. XDP only reads, rewrites in place and sends back, so
+//! [`Packet`] for XDP, by direct access. XDP only reads, rewrites, wraps and sends back, so
 //! the methods that it never reaches just fail.
 
 use aya_ebpf::bindings::xdp_md;
+use aya_ebpf::helpers::generated::bpf_xdp_adjust_head;
 use aya_ebpf::programs::XdpContext;
 use bytemuck::Pod;
 use fairlead_abi::{IfIndex, Mac};
@@ -109,6 +110,18 @@ impl Packet for Frame {
     #[inline(always)]
     fn route(&mut self, query: &mut RouteQuery) -> Routed {
         crate::fib::look_up(self.0.cast(), query)
+    }
+
+    #[inline(always)]
+    fn grow_for_vxlan(&mut self, bytes: u32, _: bool) -> bool {
+        let ether_type = self.ether_type().to_be();
+        // SAFETY: the context is valid, and no pointer into the frame is held.
+        let moved = unsafe { bpf_xdp_adjust_head(self.0, bytes.cast_signed().wrapping_neg()) };
+        moved == 0 && self.store(12, &ether_type, Sum::Kept)
+    }
+
+    fn shrink(&mut self, _: u32) -> bool {
+        false
     }
 
     fn load_part<T: Pod>(&self, _: u32, _: &mut T, _: u32) -> bool {

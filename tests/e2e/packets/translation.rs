@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use fairlead_abi::{ChoiceFlags, Counter, LOOPBACK_SOURCE, Protocol, SettingsFlags};
+use fairlead_abi::{ChoiceFlags, Counter, DropReason, LOOPBACK_SOURCE, Protocol, SettingsFlags};
 use fairlead_lab::Family;
 use fairlead_lab::addresses::{gateway, pod_range};
 use fairlead_lab::rig::{
-    At, ETHERNET, Frame, ROUTER_MAC, Rig, Segment, Verdict, node_ip, outside_ip, pod_ip,
-    remote_pod_ip,
+    At, ETHERNET, Frame, ROUTER_MAC, Rig, Segment, TUNNEL_PORT, Verdict, node_ip, other_node_ip,
+    outside_ip, pod_ip, remote_pod_ip,
 };
 
 use super::{at, check_all, frontend, reversed};
@@ -22,6 +22,7 @@ fn packets_are_translated_and_restored() {
         sctp_has_the_right_crc_at_any_length,
         later_fragments_follow_the_first,
         hashed_choices_agree_and_spread,
+        direct_return_wraps_and_unwraps,
         crossing_flows_are_translated_in_two_steps,
     ]);
 }
@@ -239,6 +240,55 @@ fn hashed_choices_agree_and_spread(rig: &Rig, family: Family) {
         used.insert(first);
     }
     assert_eq!(used.len(), backends.len());
+}
+
+fn direct_return_wraps_and_unwraps(rig: &Rig, family: Family) {
+    let (service, backend) = (frontend(family, 7), at(remote_pod_ip(family, 0), 8080));
+    rig.serve(
+        service,
+        Protocol::TCP,
+        &[backend],
+        ChoiceFlags::DIRECT_RETURN,
+    );
+    for (entry, port) in [(At::Xdp, 48_000), (At::FromNetwork, 48_001)] {
+        let client = at(outside_ip(family), port);
+        let confirmed = rig.maps().counter(Counter::FlowsConfirmed).unwrap();
+        let mut wrapped = Vec::new();
+        for segment in [Segment::SYN, Segment::ACK, Segment::ACK] {
+            let sent = Frame::new(client, service, segment);
+            let out = rig.forward(entry, &sent);
+            assert_eq!(
+                (out.source.ip(), out.destination),
+                (node_ip(family), at(backend.ip(), TUNNEL_PORT))
+            );
+            assert_eq!(out.transport[16 + 12..], sent.0[12..]);
+            wrapped.push(out.transport);
+        }
+        assert_eq!(
+            rig.maps().counter(Counter::FlowsConfirmed).unwrap(),
+            confirmed + 1
+        );
+
+        // Now as the backend's node, which has a flow of its own for the same client in the way.
+        let local = at(pod_ip(family, 1), 8080);
+        let from = |sender, payload| Frame::ip(sender, local.ip(), Protocol::UDP, payload);
+        assert_eq!(
+            rig.refusal(entry, &from(client.ip(), &wrapped[0])),
+            DropReason::TunnelSource
+        );
+        for payload in &wrapped {
+            assert_eq!(
+                rig.forward(entry, &from(other_node_ip(family, 1), payload))
+                    .ends(),
+                (client, local)
+            );
+            assert_eq!(
+                rig.send(At::FromPod(1), (local, client), Segment::ACK)
+                    .ends(),
+                (service, client)
+            );
+        }
+    }
 }
 
 fn crossing_flows_are_translated_in_two_steps(rig: &Rig, family: Family) {
