@@ -1,7 +1,7 @@
 //! Turns a packet that goes no further into a reset or an ICMP error for its sender.
 
 use bytemuck::{Pod, Zeroable};
-use fairlead_abi::{DropReason, Mac, Port, Protocol, V4};
+use fairlead_abi::{DropReason, IfIndex, Mac, Port, Protocol, V4};
 
 use crate::checksum::Total;
 use crate::packet::{Redirect, Sum};
@@ -11,6 +11,7 @@ use crate::{Hook, Packet, Work, rewrite, route};
 
 /// Enough of the packet for its sender to find the socket, even behind extension headers.
 const QUOTE_WORDS: usize = 64;
+const IPV6_LEAST_MTU: u16 = 1280;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -122,10 +123,11 @@ fn build_error<const N: usize, P: Packet>(
         ),
     };
     let (kind, code) = if N == V4 { v4 } else { v6 };
-    let mtu = if reason == DropReason::TooBig {
-        work.own.flow.mtu
-    } else {
-        0
+    let mtu = match reason {
+        // For one of its own addresses, the kernel believes only an MTU below that device's.
+        DropReason::TooBig if N != V4 && packet.device() == IfIndex::LOOPBACK => IPV6_LEAST_MTU,
+        DropReason::TooBig => work.own.flow.mtu,
+        _ => 0,
     };
     let error = &mut work.answer.error;
     error.header = Icmp {
