@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Read;
 use std::net::{TcpListener, TcpStream};
 
-use fairlead_lab::{Family, Lab, Node, Protocol, Service, deadline, wait_until};
+use fairlead_lab::{Lab, Node, Protocol, Service, deadline, wait_until};
 use serde_json::Value;
 
 use super::{HEALTH, METRICS, get, loopback, metric, put_verbosity};

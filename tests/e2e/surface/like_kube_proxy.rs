@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 
 use anyhow::ensure;
 use fairlead_lab::{
-    DataPlane, Endpoint, Family, HttpResponse, Lab, Node, ReferencePlugin, eventually, in_parallel,
+    DataPlane, Endpoint, HttpResponse, Lab, Node, ReferencePlugin, eventually, in_parallel,
     wait_until,
 };
 use serde_json::{Value, json};
