@@ -3,11 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use fairlead_kernel::Sysctls;
 use fairlead_kernel::cleanup::Cleanup;
 
 use crate::pods::{Conflist, Store};
+use crate::source::files::MEMORY_DIR;
 use crate::surface::StateLock;
 
 /// Removes all that Fairlead put on the node. It refuses while an agent is running.
@@ -25,7 +26,15 @@ pub fn cleanup(
     // First, so that the runtime starts no more pods with us.
     Conflist::new(cni_conf_dir, state_dir)?.remove()?;
     kernel.run(&Sysctls::new(sysctl_dir, state_dir))?;
-    Store::at(state_dir).erase()?;
+    for directory in [
+        Store::at(state_dir).directory(),
+        &state_dir.join(MEMORY_DIR),
+    ] {
+        if directory.exists() {
+            fs::remove_dir_all(directory)
+                .with_context(|| format!("cannot remove {}", directory.display()))?;
+        }
+    }
     let _ = fs::remove_dir_all(state_dir.join(crate::source::files::MEMORY_DIR));
     crate::pods::remove_file(&fairlead_api::socket_path(state_dir))?;
     // It stays if it is a mount point, or holds somebody's files.

@@ -40,12 +40,8 @@ impl Store {
         }
     }
 
-    pub fn erase(&self) -> Result<()> {
-        if !self.directory.exists() {
-            return Ok(());
-        }
-        fs::remove_dir_all(&self.directory)
-            .with_context(|| format!("cannot remove {}", self.directory.display()))
+    pub fn directory(&self) -> &Path {
+        &self.directory
     }
 
     /// A pod whose ADD was cut short comes back as not running.

@@ -164,7 +164,7 @@ impl Inputs<'_> {
 
     fn settings(&self, host_device: IfIndex) -> Settings {
         let full = !self.config.proxy_mode;
-        let tunnel = self.host.link_named(TUNNEL_DEVICE).filter(|_| full);
+
         Settings {
             flags: SettingsFlags::NONE
                 .with(SettingsFlags::PROXY_MODE, !full)
@@ -172,7 +172,11 @@ impl Inputs<'_> {
             timeouts: self.config.timeouts,
             host_device,
             host_mac: HOST_MAC,
-            tunnel_port: tunnel.map_or(Port::NONE, |_| Port::new(self.config.tunnel_port)),
+            tunnel_port: if full {
+                Port::new(self.config.tunnel_port)
+            } else {
+                Port::NONE
+            },
             node: Family::ALL
                 .into_iter()
                 .filter_map(|family| self.source(family))
