@@ -7,6 +7,7 @@ mod control_plane;
 mod ip;
 mod lab;
 mod migration;
+mod network;
 mod old_kernel;
 mod packets;
 mod reconcile;

@@ -139,10 +139,6 @@ pub struct Cleanup {
     pub cni_conf_dir: PathBuf,
     /// A writable mount of /proc/sys/net, for a container whose own is read-only
     #[arg(long, value_name = "DIR", env = "FAIRLEAD_SYSCTL_DIR",
-        default_value = fairlead_api::DEFAULT_SYSCTL_DIR)]
-    pub sysctl_dir: PathBuf,
-    /// A writable mount of /proc/sys/net, for a container whose own is read-only
-    #[arg(long, value_name = "DIR", env = "FAIRLEAD_SYSCTL_DIR",
         default_value = DEFAULT_SYSCTL_DIR)]
     pub sysctl_dir: PathBuf,
 }
