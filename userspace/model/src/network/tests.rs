@@ -1,1 +1,308 @@
+use super::*;
 
+const UPLINK: IfIndex = IfIndex(2);
+const HOST: IfIndex = IfIndex(3);
+const TUNNEL: IfIndex = IfIndex(4);
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+fn net(text: &str) -> IpNet {
+    text.parse().unwrap()
+}
+
+/// A dual-stack node with one uplink, on which our devices exist already.
+struct Case {
+    config: Config,
+    cluster: Cluster,
+    host: Host,
+}
+
+impl Case {
+    fn new() -> Self {
+        let config = Config {
+            node_name: "here".into(),
+            node_ip: None,
+            proxy_mode: false,
+            transport: Transport::Auto,
+            tunnel_port: 8472,
+            pod_mtu: None,
+            masquerade: true,
+            cluster_ranges: Vec::new(),
+            non_masquerade_ranges: Vec::new(),
+            pod_detection: PodDetection::ClusterRanges,
+            serves_node_ports: Box::new(|ip, primary| primary.contains(&ip)),
+            timeouts: Timeouts::DEFAULT,
+        };
+        let mut case = Self {
+            config,
+            cluster: Cluster::default(),
+            host: Host::default(),
+        };
+        case.node(
+            "here",
+            &["192.168.0.1", "fd00::1"],
+            &["10.0.1.0/24", "fd01:1::/64"],
+        );
+        case.link("lo", LinkKind::Plain, &[]).ethernet = false;
+        case.link("eth0", LinkKind::Plain, &["192.168.0.1/24", "fd00::1/64"]);
+        case.link(
+            HOST_DEVICE,
+            LinkKind::Veth,
+            &["10.0.1.1/32", "fd01:1::1/128"],
+        );
+        case.link(TUNNEL_DEVICE, LinkKind::Other, &[]);
+        case.host.routing.defaults = Family::ALL.map(|family| (family, UPLINK)).into();
+        case
+    }
+
+    fn node(&mut self, name: &str, addresses: &[&str], ranges: &[&str]) {
+        let node = Node {
+            name: name.into(),
+            addresses: addresses.iter().copied().map(ip).collect(),
+            pod_cidrs: ranges.iter().copied().map(net).collect(),
+            ..Node::default()
+        };
+        self.cluster.nodes.insert(name.into(), node.into());
+    }
+
+    fn link(&mut self, name: &str, kind: LinkKind, addresses: &[&str]) -> &mut Link {
+        let device = IfIndex(self.host.links.len() as u32 + 1);
+        for net in addresses.iter().copied().map(net) {
+            self.host.addresses.push(HostAddress {
+                device,
+                net,
+                usable: true,
+                preferred: true,
+            });
+            self.host.routing.on_link.push((net.trunc(), device));
+        }
+        let link = Link {
+            index: device,
+            name: name.into(),
+            kind,
+            ethernet: true,
+            mtu: 1500,
+            ..Link::default()
+        };
+        self.host.links.entry(device).or_insert(link)
+    }
+
+    fn inputs(&self) -> Inputs<'_> {
+        Inputs {
+            config: &self.config,
+            cluster: &self.cluster,
+            host: &self.host,
+        }
+    }
+
+    fn plan(&self) -> Plan {
+        self.inputs().plan(HOST)
+    }
+
+    fn device_to(&self, range: &str) -> Option<IfIndex> {
+        self.plan().routes.get(&net(range))?.device
+    }
+
+    /// What the trie would answer.
+    fn flags(&self, address: &str) -> RangeFlags {
+        let bits = |address: Address| {
+            address
+                .0
+                .iter()
+                .fold(0, |all, &word| all << 32 | u128::from(u32::from_be(word)))
+        };
+        let shared =
+            |key: &RangeKey| (bits(key.address) ^ bits(ip(address).into())).leading_zeros();
+        let matches = self
+            .plan()
+            .ranges
+            .into_iter()
+            .filter(|(key, _)| shared(key) >= key.prefix_bits);
+        matches
+            .max_by_key(|(key, _)| key.prefix_bits)
+            .map_or(RangeFlags::NONE, |(_, flags)| flags)
+    }
+
+    fn hooked(&self) -> Vec<&str> {
+        let hooks = self
+            .plan()
+            .hooks
+            .into_keys()
+            .filter(|&index| index > TUNNEL);
+        hooks.map(|index| &*self.host.links[&index].name).collect()
+    }
+}
+
+#[test]
+fn each_transport_picks_its_paths() {
+    let mut case = Case::new();
+    case.node(
+        "near",
+        &["192.168.0.2", "fd00::2"],
+        &["10.0.2.0/24", "fd01:2::/64"],
+    );
+    case.node("far", &["192.168.9.3", "fd09::3"], &["10.0.3.0/24"]);
+    case.node("near-without-ipv6", &["192.168.0.4"], &["fd01:4::/64"]);
+    for (transport, expected) in [
+        (
+            Transport::Auto,
+            [Some(UPLINK), Some(UPLINK), Some(TUNNEL), Some(TUNNEL)],
+        ),
+        (Transport::Direct, [Some(UPLINK), Some(UPLINK), None, None]),
+        (Transport::Vxlan, [Some(TUNNEL); 4]),
+    ] {
+        case.config.transport = transport;
+        let ranges = ["10.0.2.0/24", "fd01:2::/64", "10.0.3.0/24", "fd01:4::/64"];
+        assert_eq!(
+            ranges.map(|range| case.device_to(range)),
+            expected,
+            "{transport:?}"
+        );
+    }
+}
+
+#[test]
+fn pods_keep_their_address_only_where_the_reply_comes_back_the_same_way() {
+    let mut case = Case::new();
+    case.node("near", &["192.168.0.2", "198.51.100.2"], &["10.0.2.0/24"]);
+    case.node("far", &["192.168.9.3"], &["10.0.3.0/24"]);
+    assert_eq!(
+        case.flags("192.168.0.2"),
+        RangeFlags::NODE | RangeFlags::NO_MASQUERADE
+    );
+    assert_eq!(case.flags("198.51.100.2"), RangeFlags::NODE);
+    assert_eq!(case.flags("192.168.9.3"), RangeFlags::NODE);
+    assert_eq!(
+        case.flags("10.0.3.7"),
+        RangeFlags::PODS | RangeFlags::NO_MASQUERADE
+    );
+}
+
+#[test]
+fn ranges_inherit_flags_within_their_family_only() {
+    let mut case = Case::new();
+    case.config.non_masquerade_ranges = vec![net("::/0"), net("10.0.0.0/8")];
+    case.cluster.service_ranges = vec![net("10.96.0.0/12")];
+    assert_eq!(
+        case.flags("10.96.0.1"),
+        RangeFlags::SERVICES | RangeFlags::NO_MASQUERADE
+    );
+    assert_eq!(case.flags("10.200.0.1"), RangeFlags::NO_MASQUERADE);
+    assert_eq!(case.flags("2001:db8::1"), RangeFlags::NO_MASQUERADE);
+    assert_eq!(case.flags("203.0.113.1"), RangeFlags::NONE);
+}
+
+#[test]
+fn a_range_that_would_cut_the_node_off_is_reported_and_left_out() {
+    let mut case = Case::new();
+    case.node("a-good", &["192.168.0.2"], &["10.0.2.0/24"]);
+    case.node("b-same", &["192.168.0.3"], &["10.0.2.0/24"]);
+    case.node("c-ours", &["192.168.0.4"], &["10.0.0.0/16"]);
+    case.node("d-underlay", &["192.168.0.5"], &["192.168.0.0/25"]);
+    case.node("e-twin", &["192.168.0.1"], &["10.0.6.0/24"]);
+    case.node("f-\u{1b}", &["192.168.0.7"], &["10.0.7.1/32"]);
+    case.cluster.service_ranges = vec![net("192.168.0.0/16")];
+    let plan = case.plan();
+    let culprits = [
+        "b-same",
+        "c-ours",
+        "d-underlay",
+        "e-twin",
+        "f-\\u{1b}",
+        "192.168.0.0/16",
+    ];
+    assert_eq!(plan.problems.len(), culprits.len());
+    for (problem, culprit) in plan.problems.iter().zip(culprits) {
+        assert!(problem.contains(culprit), "{problem}");
+    }
+    let gateways: Vec<_> = plan
+        .routes
+        .values()
+        .filter_map(|route| route.gateway)
+        .collect();
+    assert_eq!(gateways, [ip("192.168.0.2")]);
+    assert_eq!(case.flags("192.168.0.9"), RangeFlags::NONE);
+}
+
+#[test]
+fn one_layer_of_stacked_devices_is_hooked() {
+    let mut case = Case::new();
+    let bond = case.link("bond0", LinkKind::Bond, &[]).index;
+    case.link("member", LinkKind::Plain, &[]).master = Some(bond);
+    case.link("bond0.7", LinkKind::Other, &["172.16.0.1/24"]);
+    let bridge = case
+        .link("cni0", LinkKind::Bridge, &["172.17.0.1/24"])
+        .index;
+    let port = case.link("port", LinkKind::Veth, &[]);
+    port.master = Some(bridge);
+    let port = port.index;
+    case.link("veth", LinkKind::Veth, &[]);
+    case.link("flp0123456789ab", LinkKind::Veth, &["fd01:1::1/128"]);
+    assert_eq!(case.hooked(), ["bond0.7", "cni0"]);
+
+    case.config.proxy_mode = true;
+    case.config.pod_detection = PodDetection::Bridge("cni0".into());
+    assert_eq!(case.hooked(), ["bond0.7", "port", "veth"]);
+    let devices = case.plan().devices;
+    assert_eq!(devices[&port], devices[&bridge]);
+    assert_eq!(devices[&port].source.v4.ip(), ip("172.17.0.1"));
+    assert_eq!(devices[&port].flags, fairlead_abi::DeviceFlags::PODS);
+}
+
+#[test]
+fn the_mtu_leaves_room_for_the_tunnel() {
+    let mut case = Case::new();
+    assert_eq!(case.inputs().own_devices().mtu, 1450);
+    case.config.node_ip = Some(ip("fd00::1"));
+    assert_eq!(case.inputs().own_devices().mtu, 1430);
+    case.config.transport = Transport::Direct;
+    assert_eq!(case.inputs().own_devices().mtu, 1500);
+}
+
+#[test]
+fn without_its_node_the_host_still_serves_services() {
+    let mut case = Case::new();
+    case.cluster.nodes.clear();
+    case.cluster.lone_cluster_ips.insert(ip("10.96.0.1"));
+    let plan = case.plan();
+    assert_eq!(
+        plan.routes[&net("10.96.0.1/32")].source,
+        Some(ip("192.168.0.1"))
+    );
+    assert_eq!(plan.node_port_addresses, [ip("192.168.0.1"), ip("fd00::1")]);
+    assert!(plan.problems[0].contains("--node-name"));
+}
+
+#[test]
+fn five_thousand_nodes_fit_the_tables() {
+    let mut case = Case::new();
+    for n in 0..5000_u16 {
+        let [a, b] = n.to_be_bytes();
+        let addresses = [
+            format!("172.16.{a}.{b}"),
+            format!("198.18.{a}.{b}"),
+            format!("fd09::{n:x}"),
+        ];
+        let ranges = [
+            format!("10.{}.{b}.0/24", 100 + a),
+            format!("fd02:{n:x}::/64"),
+        ];
+        case.node(
+            &format!("node{n}"),
+            &addresses.each_ref().map(|it| &**it),
+            &ranges.each_ref().map(|it| &**it),
+        );
+    }
+    let plan = case.plan();
+    assert_eq!(plan.problems, [""; 0]);
+    assert_eq!(
+        (
+            plan.tunnel_peers.remotes.len(),
+            plan.tunnel_peers.neighbours.len()
+        ),
+        (5000, 10_000)
+    );
+    assert!(plan.ranges.len() < fairlead_abi::maps::MAX_RANGES / 2);
+}
