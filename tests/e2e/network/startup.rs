@@ -40,7 +40,7 @@ fn refuses(command: Command, words: &[&str]) {
     let (status, said) = (process.wait_for_exit(), process.log());
     let errors: Vec<_> = said
         .lines()
-        .filter(|line| line.starts_with("error: "))
+        .filter(|line| line.starts_with("error: ") || line.contains(" ERROR "))
         .collect();
     assert_eq!((status.code(), errors.len()), (Some(1), 1), "{said}");
     assert!(words.iter().all(|word| errors[0].contains(word)), "{said}");

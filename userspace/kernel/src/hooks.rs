@@ -164,10 +164,14 @@ impl Hooks {
     }
 
     /// Drops the pins of all devices that were deleted, or moved to another namespace.
-    pub fn forget_departed(&self, known: impl Fn(IfIndex) -> bool) -> Result<()> {
+    pub fn forget_departed(
+        &self,
+        netlink: &mut Netlink,
+        known: impl Fn(IfIndex) -> bool,
+    ) -> Result<()> {
         for device in self.pinned.devices()? {
             // It may also be newer than the caller's knowledge.
-            if !known(device) && nix::net::if_::if_indextoname(device.0).is_err() {
+            if !known(device) && !netlink.has_link(device)? {
                 self.forget(device)?;
             }
         }

@@ -51,6 +51,13 @@ impl Netlink {
         }
     }
 
+    pub fn has_link(&mut self, device: IfIndex) -> Result<bool> {
+        let mut request = LinkMessage::default();
+        request.header.index = device.0;
+        let found = self.get(GetLink(request), read, || "look up a device".into());
+        unless(&[libc::ENODEV], found.map(drop))
+    }
+
     /// Both ends start down.
     pub fn add_veth(&mut self, ends: [VethEnd<'_>; 2], mtu: u32) -> Result<()> {
         let [mut near, far] = ends.each_ref().map(|end| {

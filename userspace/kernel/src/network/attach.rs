@@ -88,7 +88,7 @@ impl Attacher {
             }
         }
         self.hooks
-            .forget_departed(|index| host.links.contains_key(&index))
+            .forget_departed(netlink, |index| host.links.contains_key(&index))
     }
 
     /// Egress first: it undoes what ingress does, and XDP relies on both.
