@@ -14,6 +14,7 @@ mod chart;
 mod crowd;
 mod kube_proxy;
 mod load;
+mod per_packet;
 mod report;
 mod row;
 mod series;
@@ -38,11 +39,18 @@ struct Group {
     measure: fn(Form) -> Vec<Row>,
 }
 
-const GROUPS: &[Group] = &[Group {
-    name: "traffic",
-    about: "New connections, latency and throughput across nodes",
-    measure: traffic::measure,
-}];
+const GROUPS: &[Group] = &[
+    Group {
+        name: "packets",
+        about: "The cost of one packet in XDP and TC, beside the floor",
+        measure: per_packet::measure,
+    },
+    Group {
+        name: "traffic",
+        about: "New connections, latency and throughput across nodes",
+        measure: traffic::measure,
+    },
+];
 
 /// How thorough a run is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -86,6 +86,22 @@ fn info(fd: BorrowedFd<'_>) -> io::Result<[u32; 6]> {
     Ok(words)
 }
 
+/// Puts a program in the first slot of a program array.
+pub fn set_tail_call(array: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    let map = Map::new(array.try_clone_to_owned()?)?;
+    let expected = Layout {
+        kind: MapKind::PROGRAM_ARRAY,
+        key_size: 4,
+        value_size: 4,
+    };
+    if map.layout != expected {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let (key, value) = ([0; 4], [number(program)]);
+    // SAFETY: key and value have the map's sizes.
+    unsafe { bpf(Command::Update, &mut map.element(&key, address(&value))) }.map(drop)
+}
+
 /// Runs a program on a frame `repeat` times, without sending anything. Returns its verdict, the
 /// length of `output` that it filled and the mean nanoseconds of a run.
 pub fn test_run(
@@ -144,6 +160,7 @@ pub struct MapKind(pub u32);
 impl MapKind {
     pub const HASH: Self = Self(1);
     pub const ARRAY: Self = Self(2);
+    const PROGRAM_ARRAY: Self = Self(3);
     pub const PER_CPU_ARRAY: Self = Self(6);
     pub const LRU: Self = Self(9);
     pub const TRIE: Self = Self(11);

@@ -41,6 +41,11 @@ pub struct Trial {
     pub duration: Duration,
 }
 
+/// Makes `program` the one that a front program jumps to through `array`.
+pub fn set_tail_call(array: BorrowedFd<'_>, program: BorrowedFd<'_>) -> Result<()> {
+    bpf::set_tail_call(array, program).doing(|| "fill a program array".to_owned())
+}
+
 /// With a `repeat` above 1 the program is fed its own output.
 pub fn run(program: BorrowedFd<'_>, place: Place, frame: &[u8], repeat: u32) -> Result<Trial> {
     // The leading fields of `struct xdp_md` and of `struct __sk_buff`.
