@@ -4,6 +4,7 @@
 //! that makes no sense, such as a junk address, is left out and described in `skipped`; the
 //! rest of the object stands. Only a missing name or a field of the wrong type is an error.
 
+mod common;
 mod node;
 mod service;
 mod slice;

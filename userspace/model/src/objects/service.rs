@@ -8,8 +8,9 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::Deserialize;
 
+use super::common::common;
 use super::wire::{List, Metadata, Reader, or_default};
-use super::{ObjectKey, Skipped};
+use super::{Name, ObjectKey, Skipped};
 use crate::address::Family;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -37,7 +38,7 @@ pub struct Service {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServicePort {
-    pub name: Box<str>,
+    pub name: Name,
     pub protocol: Protocol,
     pub port: u16,
     pub node_port: Option<u16>,
@@ -304,7 +305,7 @@ fn ports(listed: List<WirePort>, reader: &mut Reader) -> Box<[ServicePort]> {
             reader.skip("spec.ports.port", 0, "a port number");
         }
         let port = ServicePort {
-            name: wire.name.unwrap_or_default(),
+            name: common(&wire.name.unwrap_or_default()),
             protocol: reader.protocol("spec.ports.protocol", wire.protocol.as_deref())?,
             port: reader.port("spec.ports.port", wire.port)?,
             node_port: reader.port("spec.ports.nodePort", wire.node_port),

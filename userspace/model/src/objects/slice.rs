@@ -6,6 +6,7 @@ use fairlead_abi::Protocol;
 use jiff::Timestamp;
 use serde::Deserialize;
 
+use super::common::common;
 use super::wire::{List, Metadata, Reader, or_default};
 use super::{Name, ObjectKey, Skipped};
 use crate::address::Family;
@@ -36,7 +37,7 @@ impl EndpointSlice {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SlicePort {
-    pub name: Box<str>,
+    pub name: Name,
     pub protocol: Protocol,
     pub port: u16,
 }
@@ -47,15 +48,15 @@ pub struct Endpoint {
     pub ready: bool,
     pub serving: bool,
     pub terminating: bool,
-    pub node: Option<Box<str>>,
+    pub node: Option<Name>,
     pub hints: Option<Box<Hints>>,
 }
 
 /// The nodes and zones whose clients should use an endpoint.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hints {
-    pub nodes: Box<[Box<str>]>,
-    pub zones: Box<[Box<str>]>,
+    pub nodes: Box<[Name]>,
+    pub zones: Box<[Name]>,
 }
 
 #[derive(Deserialize)]
@@ -148,7 +149,7 @@ impl From<WireSlice> for EndpointSlice {
 impl WirePort {
     fn read(self, reader: &mut Reader) -> Option<SlicePort> {
         Some(SlicePort {
-            name: self.name?,
+            name: common(&self.name?),
             protocol: reader.protocol("ports.protocol", self.protocol.as_deref())?,
             port: reader.port("ports.port", self.port)?,
         })
@@ -162,13 +163,18 @@ impl WireEndpoint {
             reader.skip("endpoints.addresses", address, family.label());
             return None;
         }
-        let names = |list: List<Named>| list.into_iter().flatten().map(|it| it.name).collect();
+        let names = |list: List<Named>| {
+            list.into_iter()
+                .flatten()
+                .map(|it| common(&it.name))
+                .collect()
+        };
         Some(Endpoint {
             address,
             ready: self.conditions.ready.unwrap_or(true),
             serving: self.conditions.serving.unwrap_or(true),
             terminating: self.conditions.terminating.unwrap_or(false),
-            node: self.node_name,
+            node: self.node_name.as_deref().map(common),
             hints: self.hints.map(|hints| {
                 Box::new(Hints {
                     nodes: names(hints.for_nodes),

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 
+use super::common::common;
 use super::{Name, ObjectKey, Skipped};
 use crate::address::{parse_cidr, parse_ip};
 
@@ -31,9 +32,9 @@ pub struct Metadata {
 
 impl Metadata {
     pub fn namespaced_key(&self) -> ObjectKey {
-        let namespace = self.namespace.clone().filter(|name| !name.is_empty());
+        let namespace = self.namespace.as_deref().filter(|name| !name.is_empty());
         ObjectKey {
-            namespace: namespace.unwrap_or_else(|| "default".into()),
+            namespace: common(namespace.unwrap_or("default")),
             name: self.name.clone(),
         }
     }

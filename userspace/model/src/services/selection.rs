@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::List;
 use crate::address::Family;
-use crate::objects::{Endpoint, EndpointSlice, Hints, ServicePort};
+use crate::objects::{Endpoint, EndpointSlice, Hints, Name, ServicePort};
 
 /// Every list is sorted and free of duplicates.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -110,7 +110,7 @@ impl Candidate<'_> {
         self.endpoint.serving && self.endpoint.terminating
     }
 
-    fn hints(&self, names: HintNames) -> &[Box<str>] {
+    fn hints(&self, names: HintNames) -> &[Name] {
         self.endpoint.hints.as_deref().map_or(&[], names)
     }
 }
@@ -190,7 +190,7 @@ fn nearest(ready: &[&Candidate], node: &str, zone: Option<&str>) -> (Vec<SocketA
     (all, Reach::Everywhere { hints_ignored })
 }
 
-type HintNames = fn(&Hints) -> &[Box<str>];
+type HintNames = fn(&Hints) -> &[Name];
 
 enum Hinted {
     These(Vec<SocketAddr>),

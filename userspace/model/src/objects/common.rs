@@ -1,0 +1,40 @@
+//! One copy of each name that many objects repeat: namespaces, nodes, zones and ports.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::Name;
+
+thread_local! {
+    static NAMES: RefCell<HashSet<Name>> = RefCell::default();
+}
+
+pub fn common(text: &str) -> Name {
+    NAMES.with_borrow_mut(|names| {
+        if let Some(name) = names.get(text) {
+            return name.clone();
+        }
+        // Rather than grow, first forget the names that no object holds any more.
+        if names.len() == names.capacity() {
+            names.retain(|name| Arc::strong_count(name) > 1);
+            names.reserve(names.len());
+        }
+        let name = Name::from(text);
+        names.insert(name.clone());
+        name
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn held_names_are_shared_and_the_rest_forgotten() {
+        let held = common("held");
+        (0..10_000).for_each(|number| drop(common(&number.to_string())));
+        assert!(Arc::ptr_eq(&held, &common("held")));
+        assert!(NAMES.with_borrow(HashSet::len) < 100);
+    }
+}
