@@ -2,6 +2,8 @@
 
 mod describe;
 mod report;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 mod view;
 

@@ -32,10 +32,13 @@ pub enum Failure {
 
 impl Failure {
     /// Keeps the root cause, as the layers above it say nothing.
-    pub fn broken(error: impl Error) -> Self {
+    pub fn broken(error: impl Error + 'static) -> Self {
         let mut cause: &dyn Error = &error;
         while let Some(deeper) = cause.source() {
             cause = deeper;
+        }
+        if cause.is::<tokio::time::error::Elapsed>() {
+            return Self::timed_out(cause);
         }
         Self::Broken(cause.to_string())
     }

@@ -50,6 +50,8 @@ struct Progress {
     absences: u32,
     /// Attempts since a watch last held.
     failures: u32,
+    /// One of them was told that its version is too old.
+    has_expired: bool,
 }
 
 #[derive(Deserialize)]
@@ -126,6 +128,10 @@ impl Watcher {
         // The version is too old for the server, or (after a restore) too new.
         if matches!(code, Some(410 | 504)) {
             progress.version = None;
+        }
+        // That is how a restarted server greets a watch: no fault, and no reason to wait.
+        if code == Some(410) && !std::mem::replace(&mut progress.has_expired, true) {
+            return FIRST_PAUSE;
         }
         if failure.calls_for_new_connection() {
             self.api.give_up_on(via).await;
@@ -242,7 +248,7 @@ impl Watcher {
             let frame = tokio::select! {
                 frame = body.frame() => frame,
                 () = &mut held, if progress.failures > 0 => {
-                    progress.failures = 0;
+                    (progress.failures, progress.has_expired) = (0, false);
                     self.outage.working(self.kind, &via.url);
                     continue;
                 }
