@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use serde_json::Value;
 
 pub use self::images::{COREDNS_IMAGE, NEXT_TAG, TOOLBOX_IMAGE};
@@ -169,11 +169,22 @@ impl Cluster {
         let mut helm = self.client("helm");
         helm.args([verb, "fairlead"])
             .args((verb != "uninstall").then(chart));
-        helm.args(["--namespace", "kube-system", "--wait", "--timeout"]);
-        succeed(
-            helm.arg(format!("{}s", 4 * deadline().as_secs()))
-                .args(flags),
-        );
+        helm.args(["--namespace=kube-system", "--wait", "--timeout=1h"])
+            .args(flags);
+        let run = Daemon::new("helm", self.directory().join("helm.log"));
+        run.start(helm);
+        let status = self.wait_for(&format!("helm {verb}"), || {
+            // Helm would wait on for a pod that keeps crashing.
+            for pod in self.pods("kube-system", "app.kubernetes.io/name=fairlead") {
+                let containers = ["initContainerStatuses", "containerStatuses"]
+                    .map(|list| pod["status"][list].as_array());
+                for container in containers.into_iter().flatten().flatten() {
+                    assert_eq!(container["restartCount"], 0, "{container}");
+                }
+            }
+            run.exit_status().context("it still runs")
+        });
+        assert!(status.success(), "helm {verb} failed: {}", run.log());
     }
 
     fn client(&self, program: &str) -> Command {
@@ -185,7 +196,7 @@ impl Cluster {
 
     fn print_state(&self) {
         for kubelet in &self.kubelets {
-            kubelet.daemon.print_log(15);
+            kubelet.daemon.print_log(8);
         }
         for words in [
             "get nodes,pods --all-namespaces --output=wide",

@@ -6,7 +6,7 @@ use fairlead_api::cni::{AddRequest, CniRequest, CniResponse, Code, PodInterface}
 use fairlead_api::{Client, ClientError, Request, Response};
 
 use crate::config::Config;
-use crate::{Result, veth};
+use crate::{Result, link};
 
 /// Less than the kubelet's two minutes, so that our message is the one that it shows.
 const TIMEOUT: Duration = Duration::from_secs(100);
@@ -25,7 +25,7 @@ impl Agent {
             Err(ClientError::CutShort | ClientError::TimedOut(_))
         ) {
             // The agent cannot undo its half of the work. If this fails too, DEL is next.
-            let _ = veth::delete(&request.attachment.host_device());
+            let _ = link::delete(&request.attachment.host_device());
         }
         interface(understand(answer)?)
     }

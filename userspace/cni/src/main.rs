@@ -3,10 +3,13 @@
 mod agent;
 mod config;
 mod environment;
+mod install;
+mod link;
+mod loopback;
 mod result;
-mod veth;
 
 use std::io::{self, Read, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use fairlead_api::cni::{AddRequest, CniError, CniRequest, Code};
@@ -19,6 +22,16 @@ use environment::Command;
 type Result<T> = std::result::Result<T, CniError>;
 
 fn main() -> ExitCode {
+    let mut arguments = std::env::args_os();
+    let is_loopback = arguments
+        .next()
+        .is_some_and(|program| Path::new(&program).ends_with(loopback::NAME));
+    let run = if is_loopback { loopback::run } else { run };
+    // A runtime passes no arguments.
+    let arguments: Vec<_> = arguments.collect();
+    if !arguments.is_empty() {
+        return install::run(&arguments);
+    }
     if std::env::var_os("CNI_COMMAND").is_none() && io::IsTerminal::is_terminal(&io::stdin()) {
         let (version, versions) = (env!("CARGO_PKG_VERSION"), Version::ALL.map(Version::name));
         eprintln!(
@@ -91,7 +104,7 @@ fn delete(config: &Config) -> Result<()> {
     let attachment = environment::attachment()?;
     match Agent::of(config).tell(CniRequest::Delete(attachment.clone())) {
         // The next agent frees the addresses of every pod whose veth is gone.
-        Err(error) if error.code == Code::TRY_LATER => veth::delete(&attachment.host_device()),
+        Err(error) if error.code == Code::TRY_LATER => link::delete(&attachment.host_device()),
         outcome => outcome,
     }
 }

@@ -1,10 +1,10 @@
-//! Deletes a pod's veth without the agent. One fixed request is not worth a netlink library.
+//! Changes devices without the agent. Two fixed requests are not worth a netlink library.
 
 use std::os::fd::AsRawFd;
 
 use fairlead_api::cni::Code;
 use nix::errno::Errno;
-use nix::libc::{IFLA_IFNAME, NLM_F_ACK, NLM_F_REQUEST, RTM_DELLINK};
+use nix::libc::{IFF_UP, IFLA_IFNAME, NLM_F_ACK, NLM_F_REQUEST, RTM_DELLINK, RTM_SETLINK};
 use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
 };
@@ -18,7 +18,7 @@ const REQUEST: usize = MESSAGE_HEADER + LINK_HEADER + NAME_ATTRIBUTE;
 
 /// Succeeds if there is no such device.
 pub fn delete(name: &str) -> Result<()> {
-    match exchange(&request(name)) {
+    match exchange(&request(RTM_DELLINK, name, 0)) {
         Ok(()) | Err(Errno::ENODEV) => Ok(()),
         Err(error) => {
             Err(Code::IO.because(format_args!("cannot delete the device {name}: {error}")))
@@ -26,11 +26,19 @@ pub fn delete(name: &str) -> Result<()> {
     }
 }
 
-fn request(name: &str) -> Vec<u8> {
+pub fn bring_up(name: &str) -> Result<()> {
+    exchange(&request(RTM_SETLINK, name, IFF_UP))
+        .map_err(|error| Code::IO.because(format_args!("cannot bring {name} up: {error}")))
+}
+
+fn request(kind: u16, name: &str, flags_to_set: i32) -> Vec<u8> {
     let mut bytes = (REQUEST as u32).to_ne_bytes().to_vec();
-    bytes.extend(RTM_DELLINK.to_ne_bytes());
+    bytes.extend(kind.to_ne_bytes());
     bytes.extend(((NLM_F_REQUEST | NLM_F_ACK) as u16).to_ne_bytes());
-    bytes.resize(MESSAGE_HEADER + LINK_HEADER, 0);
+    // The link header ends with the new flags, and a mask of those to change.
+    let flags = [flags_to_set.to_ne_bytes(); 2].concat();
+    bytes.resize(MESSAGE_HEADER + LINK_HEADER - flags.len(), 0);
+    bytes.extend(flags);
     bytes.extend((NAME_ATTRIBUTE as u16).to_ne_bytes());
     bytes.extend(IFLA_IFNAME.to_ne_bytes());
     bytes.extend(name.as_bytes());
