@@ -14,9 +14,12 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::*;
 
+/// A status and a body.
+type Answer = (u16, String);
+
 struct Script {
     api: Arc<Api>,
-    requests: mpsc::UnboundedReceiver<(Request<Body>, oneshot::Sender<(u16, String)>)>,
+    requests: mpsc::UnboundedReceiver<(Request<Body>, oneshot::Sender<Answer>)>,
     health: Health,
 }
 
@@ -24,7 +27,7 @@ impl Script {
     fn new() -> Self {
         let (asked, requests) = mpsc::unbounded_channel();
         let service = tower::service_fn(move |request| {
-            let (answer, answered) = oneshot::channel::<(u16, String)>();
+            let (answer, answered) = oneshot::channel::<Answer>();
             let _ = asked.send((request, answer));
             async move {
                 let (status, text) = answered.await?;
