@@ -2,9 +2,14 @@
 
 use std::net::SocketAddr;
 use std::thread;
+use std::time::Duration;
 
 use fairlead_abi::Counter;
-use fairlead_lab::{Connection, DataPlane, Family, Host, Lab, Protocol, in_parallel, programs};
+use fairlead_lab::{
+    Connection, DataPlane, Family, Host, Lab, Node, Protocol, eventually, in_parallel, patiently,
+    programs, wait_until,
+};
+use serde_json::json;
 
 /// kube-proxy still holds the usual ports.
 const BESIDE_KUBE_PROXY: [&str; 2] = [
@@ -16,6 +21,8 @@ const HEALTH_PORT: u16 = 10266;
 struct Traffic<'a> {
     paths: Vec<(&'a Host, SocketAddr)>,
     open: Vec<Connection>,
+    /// UDP sockets, which may lose a datagram but must not be left stranded.
+    sockets: Vec<Connection>,
 }
 
 impl Traffic<'_> {
@@ -41,9 +48,16 @@ impl Traffic<'_> {
                 if finished {
                     break;
                 }
-                thread::sleep(std::time::Duration::from_millis(20));
+                thread::sleep(Duration::from_millis(20));
             }
         });
+        for socket in &self.sockets {
+            socket.set_limit(patiently(Duration::from_millis(500)));
+            eventually(
+                &format!("an answer to {:?} after {what}", socket.socket()),
+                || socket.ask().reply(),
+            );
+        }
         for &(client, to) in &self.paths {
             for protocol in Protocol::BOTH {
                 client.request(protocol, to);
@@ -73,14 +87,35 @@ fn no_open_connection_breaks() {
             }
         }
     }
+    let checked = lab
+        .service("checked")
+        .exposed()
+        .backends([&near])
+        .with_spec(json!({"externalTrafficPolicy": "Local"}));
+    lab.apply_service(&checked);
+    let wait_for_health_checks = || {
+        for family in Family::BOTH {
+            let to = node.address(family, checked.health_check_port());
+            wait_until("the health-check port", || {
+                lab.outside()
+                    .http_get(to, "/")
+                    .is_ok_and(|response| response.status == 200)
+            });
+        }
+    };
+    let sockets = paths
+        .iter()
+        .map(|&(client, to)| client.connect(Protocol::Udp, to))
+        .collect();
     let mut traffic = Traffic {
         paths,
+        sockets,
         open: Vec::new(),
     };
-    let on_every_node =
-        |step: &(dyn Fn(&fairlead_lab::Node) + Sync)| drop(in_parallel(lab.nodes(), step));
+    let on_every_node = |step: &(dyn Fn(&Node) + Sync)| drop(in_parallel(lab.nodes(), step));
 
     traffic.open_more();
+    traffic.during("the start", wait_for_health_checks);
     let opened_by_kube_proxy = traffic.open.len();
     traffic.during("starting Fairlead", || {
         on_every_node(&|node| {
@@ -99,6 +134,7 @@ fn no_open_connection_breaks() {
     traffic.during("stopping kube-proxy", || {
         on_every_node(&|node| _ = node.kube_proxy.stop())
     });
+    wait_for_health_checks();
     traffic.during("moving to the usual ports", || {
         on_every_node(&|node| node.restart_agent(&[]))
     });

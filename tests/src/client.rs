@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
-use std::{fmt, iter, thread};
+use std::{fmt, thread};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -177,8 +177,11 @@ impl Connection {
 
     /// Sends `length` random bytes, over UDP as one datagram, and checks that they come back.
     pub fn exchange(&self, length: usize) -> io::Result<Reply> {
-        let mut random = fastrand::Rng::new();
-        let payload: Vec<u8> = iter::repeat_with(|| random.u8(..)).take(length).collect();
+        // Making each byte is slow in a debug build. A prime period still shows misplaced data.
+        let mut block = vec![0; length.min(4099)];
+        fastrand::fill(&mut block);
+        let mut payload = block.repeat(length.div_ceil(block.len().max(1)));
+        payload.truncate(length);
         match &self.greeting {
             Some(greeting) => self.echo_stream(&payload).map(|()| greeting.clone()),
             None => self.echo_datagram(&payload),

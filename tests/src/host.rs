@@ -128,12 +128,22 @@ impl Host {
     /// Opens up to `count` new flows, one after another, and stops after the first that is not
     /// answered.
     pub fn sample(&self, protocol: Protocol, to: SocketAddr, count: usize) -> Vec<Outcome> {
+        self.sample_within(silence(), protocol, to, count)
+    }
+
+    fn sample_within(
+        &self,
+        limit: Duration,
+        protocol: Protocol,
+        to: SocketAddr,
+        count: usize,
+    ) -> Vec<Outcome> {
         self.enter(|| {
             let mut outcomes = Vec::new();
             while outcomes.len() < count
                 && matches!(outcomes.last(), None | Some(Outcome::Answered(_)))
             {
-                outcomes.push(attempt(protocol, None, to, silence()));
+                outcomes.push(attempt(protocol, None, to, limit));
             }
             outcomes
         })
@@ -148,10 +158,11 @@ impl Host {
         count: usize,
     ) -> BTreeMap<String, usize> {
         let mut counts = BTreeMap::new();
-        for _ in 0..count {
-            *counts
-                .entry(self.request(protocol, to).backend)
-                .or_default() += 1;
+        for outcome in self.sample_within(deadline(), protocol, to, count) {
+            match outcome {
+                Outcome::Answered(reply) => *counts.entry(reply.backend).or_default() += 1,
+                other => panic!("{}: {other}", self.describe(protocol, to)),
+            }
         }
         counts
     }
