@@ -62,7 +62,7 @@ scenarios:
         to: nodePort
         at: node3
         expect: drop
-        fairlead: {difference: third-node, expect: pod2a from node3}
+        fairlead: {difference: third-node, expect: pod2a from node3, fullModeOnly: true}
 
   - name: no endpoints
     spec: {type: LoadBalancer}

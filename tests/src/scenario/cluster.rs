@@ -67,7 +67,7 @@ impl Cluster {
         &self.lab
     }
 
-    pub(super) fn is_kube_proxy(&self) -> bool {
+    fn is_kube_proxy(&self) -> bool {
         self.lab.data_plane() == DataPlane::KubeProxy
     }
 

@@ -192,11 +192,14 @@ pub(super) struct Check {
 
 /// What Fairlead does instead, on purpose.
 #[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct Difference {
     /// Its name in `docs/kube-proxy.md`.
     pub difference: String,
     pub expect: OneOrMany<Seen>,
+    /// In proxy mode it does as kube-proxy does.
+    #[serde(default)]
+    pub full_mode_only: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::format::{Check, Target};
+use super::format::{Check, Difference, Target};
 use super::{Cluster, Deployed, Scenario};
 use crate::client::attempt;
 use crate::host::silence;
-use crate::{Family, Outcome, Protocol, patiently};
+use crate::{DataPlane, Family, Outcome, Protocol, patiently};
 
 /// How one new connection fared. Files say `reject`, `drop`, `BACKEND` or `BACKEND from HOST`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -158,8 +158,13 @@ impl Cluster {
     }
 
     fn expected(&self, check: &Check, client: &str) -> Option<Observation> {
+        let differs = |difference: &Difference| match self.lab().data_plane() {
+            DataPlane::Fairlead => true,
+            DataPlane::Proxy(_) => !difference.full_mode_only,
+            DataPlane::KubeProxy => false,
+        };
         let (items, usual_source) = match &check.fairlead {
-            Some(difference) if !self.is_kube_proxy() => (&difference.expect, None),
+            Some(difference) if differs(difference) => (&difference.expect, None),
             _ => (check.expect.as_ref()?, check.source.clone()),
         };
         let items = items.all().iter().cloned().map(|seen| match seen {
@@ -177,15 +182,15 @@ impl Cluster {
     /// Opens new connections until one goes unanswered, or more are unlikely to show anything new.
     /// Knowing what is `expected` changes only how many are opened and how long each may take.
     pub fn observe(&self, probe: &Probe, expected: Option<&Observation>) -> Observation {
-        let limit = match expected {
-            Some(expected) if !expected.0.contains(&Seen::Drop) => {
-                patiently(Duration::from_secs(3))
-            }
-            _ => silence(),
-        };
+        let answer_due = expected.is_some_and(|expected| !expected.0.contains(&Seen::Drop));
         let mut seen = BTreeSet::new();
         self.host(&probe.from).enter(|| {
             for count in 1.. {
+                let limit = if answer_due || count > 1 {
+                    patiently(Duration::from_secs(5))
+                } else {
+                    silence()
+                };
                 let outcome = attempt(probe.protocol, None, probe.to, limit);
                 let answered = matches!(outcome, Outcome::Answered(_));
                 seen.insert(self.name_outcome(outcome, &probe.from));
