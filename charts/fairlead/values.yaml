@@ -8,6 +8,10 @@ mode: full
 routing: auto
 # auto, native, generic or off.
 xdp: auto
+# How outside traffic reaches a backend on another node: snat, or dsr for direct server return.
+forwarding: snat
+# How a backend is picked: random or maglev.
+algorithm: random
 # The pods' address ranges. Empty means the nodes' pod CIDRs.
 clusterCIDRs: []
 # Pod traffic that leaves the cluster takes the node's address, except to these.

@@ -4,6 +4,7 @@ mod allow_lists;
 mod balancing;
 mod cluster;
 mod control_plane;
+mod direct_return;
 mod ip;
 mod lab;
 mod migration;

@@ -78,6 +78,8 @@ spec:
             - --mode={{ .Values.mode }}
             - --routing={{ .Values.routing }}
             - --xdp={{ .Values.xdp }}
+            - --forwarding={{ .Values.forwarding }}
+            - --algorithm={{ .Values.algorithm }}
             {{- with .Values.clusterCIDRs }}
             - "--cluster-cidr={{ join "," . }}"
             {{- end }}

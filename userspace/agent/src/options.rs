@@ -14,6 +14,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
+use fairlead_model::objects::{Algorithm, Forwarding};
 use ipnet::IpNet;
 
 pub use flags::Flags;
@@ -53,6 +54,9 @@ pub struct Options {
     pub service_cidrs: Vec<IpNet>,
     pub nodeport_addresses: NodePortAddresses,
     pub masquerade_all: bool,
+    /// For Services without an annotation of their own.
+    pub algorithm: Algorithm,
+    pub forwarding: Forwarding,
     /// The addresses that `spec.externalIPs` may hold. None allows any, an empty list none.
     pub allowed_external_ips: Option<Vec<IpNet>>,
     /// The same for `status.loadBalancer.ingress`.

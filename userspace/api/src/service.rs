@@ -29,6 +29,10 @@ pub struct ServiceInfo {
     /// `Cluster` or `Local`.
     pub internal_traffic_policy: String,
     pub external_traffic_policy: String,
+    /// `random` or `maglev`.
+    pub algorithm: String,
+    /// `snat` or `dsr`.
+    pub forwarding: String,
     pub affinity_seconds: Option<u32>,
     pub health_check_node_port: Option<u16>,
     /// One for each port in each family.

@@ -156,6 +156,8 @@ fn describe(service: &ServiceInfo, text: &mut dyn Write) -> io::Result<()> {
     table.row(["Type:", &service.service_type])?;
     table.row(["Internal policy:", &service.internal_traffic_policy])?;
     table.row(["External policy:", &service.external_traffic_policy])?;
+    table.row(["Algorithm:", &service.algorithm])?;
+    table.row(["Forwarding:", &service.forwarding])?;
     if let Some(seconds) = service.affinity_seconds {
         table.row(["Affinity:", &format!("ClientIP, {seconds}s")])?;
     }

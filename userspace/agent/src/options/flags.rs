@@ -8,8 +8,9 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
+use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueEnum};
+use fairlead_model::objects::{Algorithm, Forwarding, Keyword};
 use ipnet::IpNet;
 
 use super::values::{self, Listen};
@@ -90,12 +91,12 @@ pub(super) struct Given {
     #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u16).range(1280..),
         help_heading = "Data path")]
     pub mtu: Option<u16>,
-    /// How outside traffic reaches a backend on another node; only `snat` is available
-    #[arg(long, default_value = "snat", value_parser = forwarding, help_heading = "Data path")]
-    pub forwarding: String,
-    /// How a backend is picked; only `random` is available
-    #[arg(long, default_value = "random", value_parser = algorithm, help_heading = "Data path")]
-    pub algorithm: String,
+    /// How outside traffic reaches a backend on another node
+    #[arg(long, default_value = "snat", value_parser = keyword::<Forwarding>(), help_heading = "Data path")]
+    pub forwarding: Forwarding,
+    /// How a backend is picked
+    #[arg(long, default_value = "random", value_parser = keyword::<Algorithm>(), help_heading = "Data path")]
+    pub algorithm: Algorithm,
     /// The size of the flow table [default: by the node's memory]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 26),
         help_heading = "Data path")]
@@ -231,20 +232,9 @@ pub(crate) enum ProxyMode {
     Nftables,
 }
 
-fn forwarding(text: &str) -> Result<String, &'static str> {
-    match text {
-        "snat" => Ok(text.into()),
-        "dsr" => Err("this version has no direct server return; use `snat`"),
-        _ => Err("use `snat`"),
-    }
-}
-
-fn algorithm(text: &str) -> Result<String, &'static str> {
-    match text {
-        "random" => Ok(text.into()),
-        "maglev" => Err("this version has no Maglev hashing; use `random`"),
-        _ => Err("use `random`"),
-    }
+fn keyword<K: Keyword>() -> impl TypedValueParser<Value = K> {
+    PossibleValuesParser::new(K::ALL.iter().map(|it| it.label()))
+        .try_map(|text| K::parse(&text).ok_or("not a possible value"))
 }
 
 fn node_ports(text: &str) -> Result<List<String>, String> {

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use fairlead_model::objects::Forwarding;
 use ipnet::IpNet;
 
 use super::config_file;
 use super::flags::{DetectLocalMode, Given, ProxyMode};
 use super::values::{self, Listen};
-use super::{DetectLocal, Flags, FlowTimeouts, LogFormat, NodePortAddresses, Options};
+use super::{DetectLocal, Flags, FlowTimeouts, LogFormat, Mode, NodePortAddresses, Options};
 
 /// The file that `--config` named, as it was when the agent started.
 #[derive(Clone, Debug)]
@@ -55,6 +56,9 @@ impl Flags {
             Some(IpAddr::V6(_)) => (Ipv6Addr::UNSPECIFIED.into(), Ipv6Addr::LOCALHOST.into()),
             _ => (Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::LOCALHOST.into()),
         };
+        if given.mode == Mode::Proxy && given.forwarding == Forwarding::DirectReturn {
+            bail!("--forwarding dsr needs --mode full; beside another CNI use `snat`");
+        }
         Ok(Options {
             node_name: node_name(given.node_name.as_deref())?,
             node_ip: given
@@ -74,6 +78,8 @@ impl Flags {
             non_masquerade_cidrs: given.non_masquerade_cidrs.concat(),
             service_cidrs: given.service_cidr.concat(),
             nodeport_addresses: nodeport_addresses(&given)?,
+            algorithm: given.algorithm,
+            forwarding: given.forwarding,
             masquerade_all: given.masquerade_all.unwrap_or(false),
             allowed_external_ips: match external_ips {
                 Some(false) => Some(Vec::new()),

@@ -82,8 +82,8 @@ fn allow_lists_add_up_and_the_switch_beats_them() {
 #[test]
 fn bad_flags_say_what_to_do() {
     for (line, advice) in [
-        ("--forwarding dsr", "no direct server return; use `snat`"),
-        ("--algorithm maglev", "no Maglev hashing; use `random`"),
+        ("--mode proxy --forwarding dsr", "needs --mode full"),
+        ("--algorithm ring", "random, maglev"),
         ("--cluster-cidr 10.0.0.0", "is not a CIDR like"),
         (
             "--nodeport-addresses primry",

@@ -3,7 +3,7 @@
 use std::ops::Bound;
 
 use fairlead_api::{self as api, BackendList, FrontendInfo, Handling, PortInfo, ServiceInfo};
-use fairlead_model::objects::{ObjectKey, protocol_name};
+use fairlead_model::objects::{Keyword, ObjectKey, protocol_name};
 use fairlead_model::services::{FrontendKind, FrontendPlan, List, PortPlan, Verdict};
 
 use super::Reconciler;
@@ -61,6 +61,8 @@ impl Reconciler {
             service_type: service.service_type.label().into(),
             internal_traffic_policy: service.internal_policy.label().into(),
             external_traffic_policy: service.external_policy.label().into(),
+            algorithm: plan.algorithm.label().into(),
+            forwarding: plan.forwarding.label().into(),
             affinity_seconds: Some(service.affinity_seconds).filter(|&seconds| seconds != 0),
             health_check_node_port: service.health_check_port,
             ports: plan.ports.iter().filter_map(port_info).collect(),

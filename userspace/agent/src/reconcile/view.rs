@@ -56,6 +56,9 @@ impl View {
             services: Services::new(Config {
                 node_name: options.node_name.as_str().into(),
                 masquerade_all: options.masquerade_all,
+                algorithm: options.algorithm,
+                forwarding: options.forwarding,
+                beside_other_cni: options.mode == Mode::Proxy,
                 external_ips: allow_list(&options.allowed_external_ips),
                 load_balancer_ips: allow_list(&options.allowed_load_balancer_ips),
             }),

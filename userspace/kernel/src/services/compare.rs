@@ -69,7 +69,7 @@ impl ServiceMaps {
                 .find(|&(_, it)| matches!(it, Verdict::Forward { list, .. } if list == wanted));
             user.map_or(SetRef::NONE, |(client, _)| SetRef {
                 id: actual.choice(client).set,
-                count: port.selection.list(wanted).len() as u32,
+                count: port.slots(wanted).len() as u32,
             })
         };
         let (cluster, local) = (set_of(List::Cluster), set_of(List::Local));

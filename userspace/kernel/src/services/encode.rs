@@ -6,6 +6,7 @@ use fairlead_abi::{
     Action, Backend, Choice, ChoiceFlags, Frontend, FrontendFlags, MemberKey, Port, ServicePortId,
     SourceRangeKey,
 };
+use fairlead_model::objects::Algorithm;
 use fairlead_model::services::{FrontendPlan, List, PortPlan, Verdict};
 use ipnet::IpNet;
 
@@ -20,8 +21,7 @@ pub fn backend(address: SocketAddr) -> Backend {
 }
 
 pub fn backends(port: &PortPlan, list: List) -> Vec<Backend> {
-    let addresses = port.selection.list(list).iter();
-    addresses.copied().map(backend).collect()
+    port.slots(list).iter().copied().map(backend).collect()
 }
 
 pub fn member_key(service_port: ServicePortId, backend: Backend) -> MemberKey {
@@ -50,11 +50,14 @@ pub fn frontend(port: &PortPlan, plan: &FrontendPlan, cluster: SetRef, local: Se
         action,
         ..Choice::default()
     };
-    let choice = |verdict| match verdict {
+    let choice = |verdict, direct_return| match verdict {
         Verdict::Reject => refuse(Action::REJECT),
         Verdict::Drop => refuse(Action::DROP),
         Verdict::Forward { list, snat } => {
-            let flags = ChoiceFlags::NONE.with(ChoiceFlags::SNAT, snat);
+            let flags = ChoiceFlags::NONE
+                .with(ChoiceFlags::SNAT, snat)
+                .with(ChoiceFlags::HASHED, port.algorithm == Algorithm::Maglev)
+                .with(ChoiceFlags::DIRECT_RETURN, direct_return);
             match list {
                 List::Cluster => forward(cluster, flags),
                 List::Local => forward(local, flags | ChoiceFlags::LOCAL_LIST),
@@ -63,9 +66,9 @@ pub fn frontend(port: &PortPlan, plan: &FrontendPlan, cluster: SetRef, local: Se
     };
     Frontend {
         service_port: port.id,
-        pod: choice(plan.verdicts.pod),
-        node: choice(plan.verdicts.node),
-        outside: choice(plan.verdicts.outside),
+        pod: choice(plan.verdicts.pod, false),
+        node: choice(plan.verdicts.node, false),
+        outside: choice(plan.verdicts.outside, plan.direct_return),
         affinity_seconds: port.affinity_seconds,
         flags: FrontendFlags::NONE.with(FrontendFlags::SOURCE_RANGES, plan.restricted),
         reserved: 0,

@@ -4,6 +4,7 @@
 //! that makes no sense, such as a junk address, is left out and described in `skipped`; the
 //! rest of the object stands. Only a missing name or a field of the wrong type is an error.
 
+mod balancing;
 mod common;
 mod node;
 mod service;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use fairlead_abi::Protocol;
 use serde::{Deserialize, Deserializer};
 
+pub use balancing::{Algorithm, Forwarding, Keyword};
 pub use node::{Node, ServiceCidr};
 pub use service::{NotProxied, Service, ServicePort, ServiceType, TrafficPolicy};
 pub use slice::{Endpoint, EndpointSlice, Hints, SlicePort};

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::common::common;
 use super::wire::{List, Metadata, Reader, or_default};
-use super::{Name, ObjectKey, Skipped};
+use super::{Algorithm, Forwarding, Name, ObjectKey, Skipped};
 use crate::address::Family;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -33,6 +33,9 @@ pub struct Service {
     /// 0 without ClientIP affinity.
     pub affinity_seconds: u32,
     pub health_check_port: Option<u16>,
+    /// What its annotations ask for, in place of the flags.
+    pub algorithm: Option<Algorithm>,
+    pub forwarding: Option<Forwarding>,
     pub skipped: Skipped,
 }
 
@@ -206,6 +209,8 @@ impl From<WireService> for Service {
                 spec.load_balancer_source_ranges,
             ),
             ports: ports(spec.ports, reader),
+            algorithm: reader.keyword(metadata.annotations.algorithm),
+            forwarding: reader.keyword(metadata.annotations.forwarding),
             skipped: std::mem::take(reader).finish(),
         }
     }

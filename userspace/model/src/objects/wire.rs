@@ -8,9 +8,10 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use super::common::common;
-use super::{Name, ObjectKey, Skipped};
+use super::{Keyword, Name, ObjectKey, Skipped};
 use crate::address::{parse_cidr, parse_ip};
 
 /// A list, which the API writes as `null` or leaves out when it is empty.
@@ -59,6 +60,10 @@ pub struct Labels {
 pub struct Annotations {
     #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")]
     pub trigger_time: Option<String>,
+    #[serde(rename = "fairlead.io/algorithm")]
+    pub algorithm: Option<Value>,
+    #[serde(rename = "fairlead.io/forwarding")]
+    pub forwarding: Option<Value>,
 }
 
 fn present<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
@@ -130,6 +135,16 @@ impl Reader {
             _ => None,
         };
         self.check(protocol, field, text, "TCP, UDP or SCTP")
+    }
+
+    /// YAML makes a boolean or a number of some words, and that must not cost the whole object.
+    pub fn keyword<K: Keyword>(&mut self, value: Option<Value>) -> Option<K> {
+        let text = match value? {
+            Value::String(text) => text,
+            other => other.to_string(),
+        };
+        let expected = Vec::from_iter(K::ALL.iter().map(|it| it.label())).join(" or ");
+        self.check(K::parse(&text), K::ANNOTATION, text, &expected)
     }
 
     pub fn time(&mut self, field: &str, text: Option<&str>) -> Option<Timestamp> {

@@ -78,13 +78,14 @@ impl fmt::Display for Target {
     }
 }
 
-/// Why a Service does not get a frontend that it asks for.
+/// Why a Service does not get something that it asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Warning {
     Conflict { target: Target, winner: ObjectKey },
     NotAllowed { kind: FrontendKind, ip: IpAddr },
     ExternalIpsOff,
     TooManyFrontends { kind: FrontendKind, served: usize },
+    NoDirectReturn,
 }
 
 impl Warning {
@@ -94,6 +95,7 @@ impl Warning {
             Self::Conflict { .. } => "FrontendConflict",
             Self::NotAllowed { .. } | Self::ExternalIpsOff => "AddressNotAllowed",
             Self::TooManyFrontends { .. } => "TooManyFrontends",
+            Self::NoDirectReturn => "DirectReturnUnavailable",
         }
     }
 }
@@ -109,6 +111,9 @@ impl fmt::Display for Warning {
                 f,
                 "{} {ip} is not served: it is outside the ranges that this cluster allows",
                 kind.label()
+            ),
+            Self::NoDirectReturn => f.write_str(
+                "fairlead.io/forwarding: dsr needs Fairlead as the CNI, so SNAT is used instead",
             ),
             Self::ExternalIpsOff => {
                 f.write_str("externalIPs are not served: they are turned off in this cluster")

@@ -75,10 +75,13 @@ impl Matrix<'_> {
     }
 
     /// NodePorts, external IPs and load-balancer IPs.
-    pub fn external(&self, policy: TrafficPolicy) -> Verdicts {
+    pub fn external(&self, policy: TrafficPolicy, direct_return: bool) -> Verdicts {
         let anywhere = self.verdict(List::Cluster, true);
         if policy == TrafficPolicy::Cluster {
-            return Verdicts::same(anywhere);
+            return Verdicts {
+                outside: self.verdict(List::Cluster, !direct_return),
+                ..Verdicts::same(anywhere)
+            };
         }
         let outside = self.verdict(List::Local, false);
         // Clients inside the cluster get what a trip through the load balancer would give them.

@@ -4,6 +4,7 @@
 //! frontend, and which Services have changed.
 
 mod claims;
+mod maglev;
 mod matrix;
 mod plan;
 mod selection;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use crate::address::Family;
-use crate::objects::{EndpointSlice, Name, ObjectKey, Service};
+use crate::objects::{Algorithm, EndpointSlice, Forwarding, Name, ObjectKey, Service};
 use claims::Claims;
 pub use claims::{FrontendKind, Target, Warning};
 pub use matrix::{List, Verdict, Verdicts};
@@ -30,6 +31,10 @@ pub use selection::{HintGap, Reach, Selection};
 pub struct Config {
     pub node_name: Name,
     pub masquerade_all: bool,
+    pub algorithm: Algorithm,
+    pub forwarding: Forwarding,
+    /// Proxy mode, which has no direct return.
+    pub beside_other_cni: bool,
     pub external_ips: AllowList,
     pub load_balancer_ips: AllowList,
 }

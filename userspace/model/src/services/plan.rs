@@ -1,5 +1,6 @@
 //! What one Service should look like in this node's kernel.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::hash::Hasher;
 use std::net::{IpAddr, SocketAddr};
@@ -12,9 +13,11 @@ use siphasher::sip::SipHasher13;
 use super::claims::Addresses;
 use super::matrix::Matrix;
 use super::selection::{candidates, select};
-use super::{FrontendKind, List, Selection, Services, Target, Verdict, Verdicts, Warning};
+use super::{FrontendKind, List, Selection, Services, Target, Verdict, Verdicts, Warning, maglev};
 use crate::address::Family;
-use crate::objects::{EndpointSlice, ObjectKey, Service, ServicePort};
+use crate::objects::{
+    Algorithm, EndpointSlice, Forwarding, ObjectKey, Service, ServicePort, TrafficPolicy,
+};
 
 const MOST_WARNINGS: usize = 8;
 
@@ -24,6 +27,8 @@ pub struct Plan {
     /// Each port in each family, and after each family's ports its catch-all.
     pub ports: Vec<PortPlan>,
     pub health_check: Option<HealthCheck>,
+    pub algorithm: Algorithm,
+    pub forwarding: Forwarding,
     /// The first few frontends that the Service asks for and does not get.
     pub warnings: Vec<Warning>,
 }
@@ -35,6 +40,7 @@ pub struct PortPlan {
     /// `None` for the catch-all, which rejects whatever else is sent to the ClusterIP.
     pub port: Option<ServicePort>,
     pub selection: Selection,
+    pub algorithm: Algorithm,
     pub frontends: Vec<FrontendPlan>,
     pub affinity_seconds: u32,
     /// The backends that keep UDP flows and sticky clients, and the lists they are in.
@@ -48,6 +54,8 @@ pub struct FrontendPlan {
     pub target: Target,
     pub verdicts: Verdicts,
     pub restricted: bool,
+    /// Backends on other nodes answer outside clients themselves.
+    pub direct_return: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,6 +76,15 @@ impl Plan {
 impl PortPlan {
     pub fn uses(&self, list: List) -> bool {
         self.frontends.iter().any(|it| it.verdicts.uses(list))
+    }
+
+    /// What the kernel picks from: the list itself, or its Maglev table.
+    pub fn slots(&self, list: List) -> Cow<'_, [SocketAddr]> {
+        let backends = self.selection.list(list);
+        match self.algorithm {
+            Algorithm::Random => backends.into(),
+            Algorithm::Maglev => maglev::table(backends).into(),
+        }
     }
 
     fn find_members(&self) -> BTreeMap<SocketAddr, MemberFlags> {
@@ -104,8 +121,13 @@ impl Services {
             service: service.clone(),
             ports: Vec::new(),
             health_check: self.health_check(service, slices),
+            algorithm: self.algorithm(service),
+            forwarding: self.forwarding(service),
             warnings: (addresses.refused.iter().take(MOST_WARNINGS).cloned()).collect(),
         };
+        if service.forwarding.is_some_and(|it| it != plan.forwarding) {
+            plan.warn(Warning::NoDirectReturn);
+        }
         let mut asked = HashSet::new();
         for &cluster_ip in &service.cluster_ips {
             let family = Family::of(cluster_ip);
@@ -120,6 +142,17 @@ impl Services {
             }
         }
         plan
+    }
+
+    fn algorithm(&self, service: &Service) -> Algorithm {
+        service.algorithm.unwrap_or(self.config.algorithm)
+    }
+
+    fn forwarding(&self, service: &Service) -> Forwarding {
+        if self.config.beside_other_cni {
+            return Forwarding::Snat;
+        }
+        service.forwarding.unwrap_or(self.config.forwarding)
     }
 
     fn wins(&self, target: &Target, plan: &mut Plan) -> bool {
@@ -151,14 +184,17 @@ impl Services {
             masquerade_all: self.config.masquerade_all,
         };
         let mut source_ranges = self.source_ranges(service, family);
+        let direct_return = self.forwarding(service) == Forwarding::DirectReturn
+            && service.external_policy == TrafficPolicy::Cluster;
         let frontends: Vec<_> = targets
             .map(|target| FrontendPlan {
                 target,
                 verdicts: match target.kind {
                     FrontendKind::ClusterIp => matrix.cluster_ip(service.internal_policy),
-                    _ => matrix.external(service.external_policy),
+                    _ => matrix.external(service.external_policy, direct_return),
                 },
                 restricted: target.kind == FrontendKind::LoadBalancer && !source_ranges.is_empty(),
+                direct_return: direct_return && target.kind != FrontendKind::ClusterIp,
             })
             .collect();
         if !frontends.iter().any(|frontend| frontend.restricted) {
@@ -169,6 +205,7 @@ impl Services {
             family,
             port: Some(port.clone()),
             selection,
+            algorithm: self.algorithm(service),
             frontends,
             affinity_seconds: service.affinity_seconds,
             members: BTreeMap::new(),
@@ -227,10 +264,12 @@ fn catch_all(service: &ObjectKey, cluster_ip: IpAddr) -> PortPlan {
         family,
         port: None,
         selection: Selection::default(),
+        algorithm: Algorithm::default(),
         frontends: vec![FrontendPlan {
             target: Target::catch_all(cluster_ip),
             verdicts: Verdicts::same(Verdict::Reject),
             restricted: false,
+            direct_return: false,
         }],
         affinity_seconds: 0,
         members: BTreeMap::new(),

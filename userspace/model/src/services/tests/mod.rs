@@ -1,5 +1,6 @@
 //! Objects in, plans out.
 
+mod balancing;
 mod frontends;
 mod incremental;
 mod objects;
