@@ -2,6 +2,7 @@
 
 mod allow_lists;
 mod balancing;
+mod bench;
 mod cluster;
 mod control_plane;
 mod direct_return;

@@ -12,11 +12,18 @@
 mod arena;
 mod chart;
 mod crowd;
+mod etcd;
+mod forwarding;
+mod growth;
 mod kube_proxy;
 mod load;
+mod memory;
 mod per_packet;
+mod pods;
+mod prober;
 mod report;
 mod row;
+mod scale;
 mod series;
 mod traffic;
 
@@ -49,6 +56,26 @@ const GROUPS: &[Group] = &[
         name: "traffic",
         about: "New connections, latency and throughput across nodes",
         measure: traffic::measure,
+    },
+    Group {
+        name: "forwarding",
+        about: "Small UDP packets through a NodePort, per CPU second",
+        measure: forwarding::measure,
+    },
+    Group {
+        name: "pods",
+        about: "CNI ADD",
+        measure: pods::measure,
+    },
+    Group {
+        name: "scale",
+        about: "10,000 Services from an API server: start, change and memory",
+        measure: scale::measure,
+    },
+    Group {
+        name: "growth",
+        about: "100,000 Services and 5,000 nodes, against a tenth of that",
+        measure: growth::measure,
     },
 ];
 
