@@ -262,6 +262,16 @@ fn another_plugin_can_follow(node: &Node) {
     succeeds(check(node, &pod));
     node.request(Protocol::Tcp, pod.address(Family::V4, POD_PORT));
     pod.delete();
+
+    // The agent rewrites its own entry, and keeps those after it.
+    let path = node.cni_conf_dir().join("05-fairlead.conflist");
+    let read = || serde_json::from_slice::<Value>(&std::fs::read(&path).unwrap()).unwrap();
+    let ours = read()["plugins"][0].clone();
+    node.agent.stop();
+    let edited = json!({"plugins": [{"type": "fairlead-cni"}, {"type": "tuning"}]});
+    std::fs::write(&path, edited.to_string()).unwrap();
+    node.start_agent(&[]);
+    assert_eq!(read()["plugins"], json!([ours, {"type": "tuning"}]));
 }
 
 fn host_ports_reach_the_pod(lab: &Lab) {

@@ -238,3 +238,46 @@ fn nodes_leave_join_and_move() {
             .contains("mtu 1350")
     );
 }
+
+#[test]
+fn five_thousand_nodes_are_routed_and_adopted() {
+    const NODES: u16 = 5000;
+    let lab = Lab::builder().nodes(1).start();
+    let node = lab.node(0);
+    let nodes = (0..NODES).map(|n| {
+        let [high, low] = n.to_be_bytes();
+        json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": format!("far{n}")},
+            "spec": {"podCIDRs": [format!("10.{}.{low}.0/24", 100 + high), format!("fd02:{n:x}::/64")]},
+            "status": {"addresses": [{"type": "InternalIP", "address": format!("172.16.{high}.{low}")}]},
+        })
+    });
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": nodes.collect::<Vec<_>>()});
+    let (draft, file) = (
+        lab.directory().join("far.json"),
+        lab.manifests().join("far.json"),
+    );
+    std::fs::write(&draft, list.to_string()).unwrap();
+    let listings = [
+        "ip -4 route show proto 70",
+        "ip -6 route show proto 70",
+        "ip neighbour show nud permanent",
+    ];
+    let counts = || listings.map(|listing| node.run(listing).matches(TUNNEL).count());
+    std::fs::rename(draft, &file).unwrap();
+    wait_until("every route", || {
+        counts() == [1, 1, 2].map(|each| each * usize::from(NODES))
+    });
+
+    // All that the next agent changes is its programs, on six hooks.
+    node.restart_agent(&["-v", "3"]);
+    let log = node.agent.log();
+    let first_pass = log.lines().find(|line| line.contains("went over"));
+    assert!(first_pass.unwrap().ends_with("changes=6"), "{first_pass:?}");
+    assert_eq!(status(node).problems, [""; 0]);
+
+    std::fs::remove_file(file).unwrap();
+    wait_until("every route to go", || counts() == [0; 3]);
+}

@@ -97,6 +97,12 @@ fn each_obstacle_gets_one_clear_message() {
         &["v1/locals is damaged", "fairlead cleanup"],
     );
     node.fairlead(&["cleanup"]);
+    node.run("tc qdisc add dev eth0 ingress");
+    refuses(
+        node.agent_command(&["--tc-attach", "clsact"]),
+        &["eth0", "ingress qdisc"],
+    );
+    node.run("tc qdisc del dev eth0 ingress");
     node.start_agent(&[]);
 }
 

@@ -82,7 +82,9 @@ impl Attacher {
                     // It went away meanwhile, and another pass is due.
                     Err(error) if error.is(libc::ENODEV) => {}
                     Err(error) if program == XDP => self.note_refusal(link, &error),
-                    Err(error) if role == Some(Role::Host) => return Err(error),
+                    Err(error) if matches!(role, Some(Role::Host | Role::Uplink)) => {
+                        tally.vital_failure.get_or_insert(error);
+                    }
                     outcome => tally.note(outcome),
                 }
             }

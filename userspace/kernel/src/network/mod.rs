@@ -40,6 +40,8 @@ pub struct Applied {
 struct Tally {
     changes: u64,
     failures: Vec<Error>,
+    /// One that leaves the node without Services.
+    vital_failure: Option<Error>,
 }
 
 impl Tally {
@@ -103,6 +105,9 @@ impl Network {
         self.attacher
             .apply(&mut self.netlink, &plan, &host, &mut tally)?;
         self.apply_routes(&plan, &host, &routes, &mut tally)?;
+        if let Some(error) = tally.vital_failure {
+            return Err(error);
+        }
         let applied = Applied {
             own,
             repairs: if in_force.as_ref() == Some(&plan) {

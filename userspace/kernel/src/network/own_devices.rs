@@ -24,26 +24,32 @@ impl Network {
         tally: &mut Tally,
     ) -> Result<IfIndex> {
         let device = self.ensure_host_device(own, tally)?;
-        let held: Vec<_> = host
-            .addresses
+        self.ensure_addresses(device, &own.host_addresses, host, tally);
+        // Nodes on the same link are still reached without it.
+        let tunnel = self.ensure_tunnel(own, host, tally);
+        tally.failures.extend(tunnel.err());
+        Ok(device)
+    }
+
+    fn ensure_addresses(
+        &mut self,
+        device: IfIndex,
+        wanted: &[IpAddr],
+        host: &Host,
+        tally: &mut Tally,
+    ) {
+        let held = || host.addresses.iter().filter(|held| held.device == device);
+        for &ip in wanted
             .iter()
-            .filter(|held| held.device == device)
-            .collect();
-        for &ip in &own.host_addresses {
-            if !held.iter().any(|held| held.ip() == ip) {
-                tally.note(self.netlink.add_address(device, ip));
-            }
+            .filter(|&&ip| held().all(|held| held.ip() != ip))
+        {
+            tally.note(self.netlink.add_address(device, ip));
         }
-        for held in held {
-            let automatic = matches!(held.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-            if !automatic && !own.host_addresses.contains(&held.ip()) {
+        for held in held().filter(|held| !wanted.contains(&held.ip())) {
+            if !matches!(held.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()) {
                 tally.note(self.netlink.delete_address(held));
             }
         }
-        // Nodes on the same link are still reached without it.
-        let tunnel = self.ensure_tunnel(own, tally);
-        tally.failures.extend(tunnel.err());
-        Ok(device)
     }
 
     fn ensure_host_device(&mut self, own: &OwnDevices, tally: &mut Tally) -> Result<IfIndex> {
@@ -80,7 +86,7 @@ impl Network {
         Ok(self.existing(HOST_DEVICE)?.index)
     }
 
-    fn ensure_tunnel(&mut self, own: &OwnDevices, tally: &mut Tally) -> Result<()> {
+    fn ensure_tunnel(&mut self, own: &OwnDevices, host: &Host, tally: &mut Tally) -> Result<()> {
         let kind = self.netlink.link(TUNNEL_DEVICE)?.map(|link| link.kind);
         if kind != own.tunnel.map(|tunnel| LinkKind::Vxlan(tunnel.vxlan)) {
             self.netlink.delete_link(TUNNEL_DEVICE)?;
@@ -104,9 +110,8 @@ impl Network {
         self.prepare(TUNNEL_DEVICE, own, tally)?;
         // With no IPv4 address of its own, it would fail even a loose reverse-path check
         // whenever the way back is another.
-        if let Some(&ip) = own.host_addresses.iter().find(|ip| ip.is_ipv4()) {
-            tally.note(self.netlink.add_address(found.index, ip));
-        }
+        let ipv4 = own.host_addresses.iter().copied().find(IpAddr::is_ipv4);
+        self.ensure_addresses(found.index, ipv4.as_slice(), host, tally);
         Ok(())
     }
 
