@@ -1,6 +1,6 @@
 //! Translates a packet and sends it on its flow's way.
 
-use fairlead_abi::{DropReason, Exit, Flow, FlowFlags, Protocol, Side, V4};
+use fairlead_abi::{DropReason, Exit, Flow, FlowFlags, Protocol, Side, Tuple, V4};
 
 use crate::checksum::Total;
 use crate::packet::{NextHop, Redirect};
@@ -55,7 +55,14 @@ pub fn settled<const N: usize, P: Packet>(
     headers: &mut Headers<N>,
     flow: &Flow<N>,
 ) -> Outcome {
-    if !rewrite::translate(packet, headers, &flow.translated, hops::<N, P>(flow)) {
+    let (to, hops) = (&flow.translated, hops::<N, P>(flow));
+    // IPv6 addresses spill, and inlined that would take stack from every call of the long way.
+    let translated = if N == V4 {
+        rewrite::translate(packet, headers, to, hops)
+    } else {
+        translate(packet, headers, to, hops)
+    };
+    if !translated {
         return REWRITE_FAILED;
     }
     by_hop(packet, flow)
@@ -115,7 +122,8 @@ pub fn unsettled<const N: usize, P: Packet, T: Tables>(
     if work.packet.key.protocol == Protocol::SCTP && !sctp::patch_crc(packet, tables, work) {
         return REWRITE_FAILED;
     }
-    if !translate(packet, work, if too_big { 0 } else { hops }) {
+    let hops = if too_big { 0 } else { hops };
+    if !translate(packet, &mut work.packet, &work.own.flow.translated, hops) {
         return REWRITE_FAILED;
     }
     if too_big {
@@ -133,8 +141,13 @@ pub fn unsettled<const N: usize, P: Packet, T: Tables>(
 }
 
 #[inline(never)]
-fn translate<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>, hops: u8) -> bool {
-    rewrite::translate(packet, &mut work.packet, &work.own.flow.translated, hops)
+fn translate<const N: usize, P: Packet>(
+    packet: &mut P,
+    headers: &mut Headers<N>,
+    to: &Tuple<N>,
+    hops: u8,
+) -> bool {
+    rewrite::translate(packet, headers, to, hops)
 }
 
 /// Whether the packet may be fragmented. The node's own datagrams may: it sized them for the

@@ -39,13 +39,14 @@ fn run<const N: usize, P: Packet, T: Tables>(
     work: &mut Work<N>,
 ) -> Outcome {
     if let Err(outcome) = parse::packet(packet, &mut work.packet) {
-        work.begin(tables.now());
+        work.read_clock(tables);
+        work.begin();
         return match outcome {
             Outcome::Drop(_) if must_vouch(packet) => conclude(packet, tables, work, outcome),
             _ => Outcome::Pass,
         };
     }
-    let now = tables.now();
+    let now = work.read_clock(tables);
     let Some(&mut generation) = tables.get(GENERATION, &0) else {
         return Outcome::Drop(DropReason::FlowTableFull);
     };
@@ -67,13 +68,13 @@ fn run<const N: usize, P: Packet, T: Tables>(
                 count_forwarded::<P, T>(tables, exit, outcome);
                 return outcome;
             }
-            work.begin(now);
+            work.begin();
             return conclude(packet, tables, work, outcome);
         }
         work.own.place = Place::CONFIRMED;
     }
 
-    work.begin(now);
+    work.begin();
     work.generation = generation;
     let outcome = match long_way(packet, tables, work) {
         // The stack would send it back to the node that wrapped it.
@@ -163,9 +164,20 @@ fn long_way<const N: usize, P: Packet, T: Tables>(
     Ok(deliver::unsettled(packet, tables, work))
 }
 
-#[inline(never)]
+#[inline(always)]
 fn load_settings<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> Step {
-    work.settings = *tables.get(SETTINGS, &0).ok_or(Outcome::Pass)?;
+    let (stored, settings) = (
+        tables.get(SETTINGS, &0).ok_or(Outcome::Pass)?,
+        &mut work.settings,
+    );
+    // One large copy would go by way of the stack.
+    settings.flags = stored.flags;
+    settings.timeouts = stored.timeouts;
+    settings.host_device = stored.host_device;
+    settings.host_mac = stored.host_mac;
+    settings.tunnel_port = stored.tunnel_port;
+    settings.node = stored.node;
+    settings.gateway = stored.gateway;
     Ok(())
 }
 

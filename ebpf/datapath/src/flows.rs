@@ -116,17 +116,15 @@ pub fn create<const N: usize, P: Packet, T: Tables>(
     // A connection under way cannot change its port; it may be kube-proxy's or the node's own.
     let unseen = snat || work.own.flow.exit == Exit::TUNNEL;
     let may_move = has_port && (unseen || !track::is_mid_stream(&work.packet));
-    let tries = if may_move { TRIES } else { 1 };
     if snat && has_port {
         pick_port(tables, work);
     }
-    tables.repeat(tries, |tables, attempt| {
-        let takes_closed = attempt >= TRIES_FOR_UNUSED;
-        if attempt > 0 {
+    if !claim(tables, work, false) && may_move {
+        tables.repeat(TRIES, |tables, attempt| {
             pick_port(tables, work);
-        }
-        !claim(tables, work, takes_closed)
-    });
+            !claim(tables, work, attempt >= TRIES_FOR_UNUSED)
+        });
+    }
     if !work.notes.has(Notes::CLAIMED) {
         let untranslated = work.own.flow.translated == work.own.key.tuple;
         return Err(if untranslated {
@@ -138,7 +136,7 @@ pub fn create<const N: usize, P: Packet, T: Tables>(
     enter(tables, work)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn pick_port<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
     let (first, last) = (*SNAT_PORTS.start(), *SNAT_PORTS.end());
     let port = first + (tables.random() % u32::from(last - first + 1)) as u16;
@@ -172,11 +170,10 @@ fn claim<const N: usize, T: Tables>(
         held = look(tables, &mut work.rival, Place::PENDING);
     }
     let rival = &work.rival.flow;
-    if held
-        && !is_twin(&work.own, &work.rival)
-        && !rival.is_idle(work.own.key.protocol, &work.settings.timeouts, work.now)
-        && !(takes_closed && rival.state == FlowState::CLOSED)
-    {
+    let gives_way = is_twin(&work.own, &work.rival)
+        || rival.is_idle(work.own.key.protocol, &work.settings.timeouts, work.now)
+        || (takes_closed && rival.state == FlowState::CLOSED);
+    if held && !gives_way {
         return false;
     }
     // The rival's other half finds out on its next packet that its twin is gone.

@@ -18,7 +18,7 @@ const AF_INET6: u8 = 10;
 const NUDGE_SECONDS: u32 = 5;
 
 /// The device of the pod that holds an address, or `NONE`.
-#[inline(never)]
+#[inline(always)]
 pub fn pod_at<const N: usize, T: Tables>(tables: &mut T, address: &Addr<N>) -> IfIndex {
     match tables.get(LOCALS, &address.widen()) {
         Some(local) if local.flags.has(LocalFlags::POD) => local.device,
@@ -26,7 +26,7 @@ pub fn pod_at<const N: usize, T: Tables>(tables: &mut T, address: &Addr<N>) -> I
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 pub fn range_of<const N: usize, T: Tables>(
     tables: &mut T,
     key: &mut RangeKey,

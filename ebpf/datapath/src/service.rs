@@ -56,7 +56,7 @@ pub fn find<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bo
     look(tables, work)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn look<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
     tables
         .get(FRONTENDS, &work.keys.frontend)

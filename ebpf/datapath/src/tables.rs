@@ -106,6 +106,8 @@ pub trait Tables {
     fn remove<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K);
 
     fn now(&mut self) -> Tick;
+    /// A number that is cheap to read, and stays the same only while `now` does.
+    fn jiffies(&mut self) -> u64;
     fn random(&mut self) -> u32;
     /// Calls `step` with `0..times` until it returns false. The verifier checks `step` once, not
     /// once a turn, so whatever it changes must be in the scratch.

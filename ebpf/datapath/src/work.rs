@@ -8,6 +8,7 @@ use fairlead_abi::{
     SourceRangeKey, Tick, V4, V6, flags,
 };
 
+use crate::Tables;
 use crate::answer::Answer;
 use crate::packet::{NextHop, RouteQuery};
 use crate::wire::{Extension, Icmp, Ipv4, Ipv6, Sctp, Tcp, Udp};
@@ -141,7 +142,9 @@ pub const NUDGE_SLOTS: usize = 256;
 #[repr(C)]
 pub struct Work<const N: usize> {
     pub packet: Headers<N>,
+    /// The time, and when this CPU last read it. These and `nudged` outlive a packet.
     pub now: Tick,
+    pub read_at: u64,
     pub generation: Generation,
     pub notes: Notes,
     pub own: Half<N>,
@@ -168,16 +171,24 @@ pub struct Work<const N: usize> {
     pub fragment: Fragment,
     pub crc: crate::sctp::Product,
     pub answer: Answer,
-    /// The one field that outlives a packet.
     pub nudged: [Tick; NUDGE_SLOTS],
     pub parking: ParkedFragment,
 }
 
 impl<const N: usize> Work<N> {
+    #[inline(always)]
+    pub fn read_clock(&mut self, tables: &mut impl Tables) -> Tick {
+        let jiffies = tables.jiffies();
+        if self.read_at != jiffies {
+            self.now = tables.now();
+            self.read_at = jiffies;
+        }
+        self.now
+    }
+
     /// Forgets what the last packet left that a report would show.
     #[inline(always)]
-    pub fn begin(&mut self, now: Tick) {
-        self.now = now;
+    pub fn begin(&mut self) {
         self.notes = Notes::NONE;
         self.egress = Ruling::zeroed();
         self.ingress = Ruling::zeroed();

@@ -170,6 +170,12 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
+    fn jiffies(&mut self) -> u64 {
+        // SAFETY: no preconditions. The verifier turns the call into a load.
+        unsafe { helpers::bpf_jiffies64() }
+    }
+
+    #[inline(always)]
     fn random(&mut self) -> u32 {
         // SAFETY: no preconditions.
         unsafe { helpers::bpf_get_prandom_u32() }

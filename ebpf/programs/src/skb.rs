@@ -1,7 +1,8 @@
-//! [`Packet`] for TC. It goes through the kernel's helpers, which cope with shared and
-//! scattered buffers and with checksum offload.
+//! [`Packet`] for TC. Headers in the first buffer are accessed directly, since a helper call costs
+//! as much as the flow lookup. Helpers do the rest: scattered buffers and checksum offload.
 
 use core::marker::PhantomData;
+use core::mem::offset_of;
 use core::ptr;
 
 use aya_ebpf::bindings::{
@@ -36,8 +37,8 @@ macro_rules! field {
 /// Calls a helper on the context, and says if it worked.
 macro_rules! helper {
     ($name:ident($skb:expr $(, $argument:expr)*)) => {
-        // SAFETY: the verifier checks each pointer against its length, and no pointer into the
-        // packet is ever held.
+        // SAFETY: the verifier checks each pointer against its length, and refuses any use of an
+        // older pointer into the packet.
         (unsafe { helpers::$name($skb.0.cast() $(, $argument)*) } == 0)
     };
 }
@@ -65,6 +66,37 @@ impl<H: TcHook> Skb<H> {
     #[inline(always)]
     pub fn new(context: &TcContext) -> Self {
         Self(context.skb.skb, PhantomData)
+    }
+
+    /// Where a `T` lies, if it is near the start and within the first buffer. The machines that
+    /// run BPF take unaligned accesses, which the verifier checks.
+    #[inline(always)]
+    fn direct<T>(&self, offset: u32) -> Option<*mut T> {
+        let at: *mut T;
+        // SAFETY: only reads the context. The check is spelled out so that the compiler cannot
+        // rearrange it into a form that the verifier does not follow.
+        unsafe {
+            core::arch::asm!(
+                "if {offset} > 255 goto +7",
+                "{at} = *(u32 *)({context} + {data})",
+                "{at} += {offset}",
+                "{offset} = {at}",
+                "{offset} += {size}",
+                "{end} = *(u32 *)({context} + {data_end})",
+                "if {offset} > {end} goto +1",
+                "goto +1",
+                "{at} = 0",
+                context = in(reg) self.0,
+                offset = inout(reg) u64::from(offset) => _,
+                at = out(reg) at,
+                end = out(reg) _,
+                size = const size_of::<T>(),
+                data = const offset_of!(__sk_buff, data),
+                data_end = const offset_of!(__sk_buff, data_end),
+                options(readonly, nostack),
+            );
+        }
+        (!at.is_null()).then_some(at)
     }
 
     #[inline(always)]
@@ -119,6 +151,11 @@ impl<H: TcHook> Packet for Skb<H> {
 
     #[inline(always)]
     fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool {
+        if let Some(from) = self.direct::<T>(offset) {
+            // SAFETY: `direct` has checked the bounds, and any bytes are a valid `T`.
+            *into = unsafe { from.read() };
+            return true;
+        }
         helper!(bpf_skb_load_bytes(
             self,
             offset,
@@ -129,6 +166,13 @@ impl<H: TcHook> Packet for Skb<H> {
 
     #[inline(always)]
     fn store<T: Pod>(&mut self, offset: u32, value: &T, sum: Sum) -> bool {
+        if sum == Sum::Kept
+            && let Some(to) = self.direct::<T>(offset)
+        {
+            // SAFETY: `direct` has checked the bounds.
+            unsafe { to.write(*value) };
+            return true;
+        }
         let flags = if sum == Sum::Changed {
             BPF_F_RECOMPUTE_CSUM.into()
         } else {
@@ -181,13 +225,14 @@ impl<H: TcHook> Packet for Skb<H> {
             0,
             change.pseudo_header.into(),
             pseudo
-        )) && helper!(bpf_l4_csum_replace(
-            self,
-            offset,
-            0,
-            change.header.into(),
-            flags
-        ))
+        )) && (matches!(change.header, 0 | u16::MAX)
+            || helper!(bpf_l4_csum_replace(
+                self,
+                offset,
+                0,
+                change.header.into(),
+                flags
+            )))
     }
 
     #[inline(always)]
