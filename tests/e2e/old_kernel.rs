@@ -7,7 +7,7 @@ use fairlead_abi::maps::programs;
 use fairlead_kernel::objects::PROGRAMS;
 use fairlead_kernel::{Datapath, DatapathOptions};
 use fairlead_lab::vm::{Kernel, on_kernel};
-use fairlead_lab::{Host, Lab, POD_PORT, Pod, SERVICE_PORT, Service, deadline, eventually};
+use fairlead_lab::{Family, Host, Lab, POD_PORT, Pod, SERVICE_PORT, Service, deadline, eventually};
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
@@ -127,12 +127,14 @@ fn sctp_works_with_any_offload(lab: &Lab, client: &Pod, backends: [&Pod; 2]) {
     check("off");
 
     for family in lab.families() {
-        let refusal = connect(client, empty.cluster_ip(family)).unwrap_err();
-        assert_ne!(
-            refusal.kind(),
-            ErrorKind::TimedOut,
-            "a Service without endpoints must refuse"
-        );
+        // Linux's SCTP notes a "port unreachable" on the socket, but goes on trying.
+        let socket = sctp_socket(client, client.address(family, 0)).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        let _in_progress = socket.connect(&empty.cluster_ip(family).into());
+        let error = eventually("a refusal", || {
+            socket.take_error().unwrap().ok_or("there is none")
+        });
+        assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
     }
     for host in [&**client, backends[0], backends[1], lab.outside()] {
         let counters = host.run("cat /proc/net/sctp/snmp");
@@ -183,7 +185,7 @@ fn listen(host: &Host, address: SocketAddr) -> Socket {
 }
 
 fn connect(from: &Host, to: SocketAddr) -> io::Result<Socket> {
-    let socket = sctp_socket(from, from.address(fairlead_lab::Family::of(to.ip()), 0))?;
+    let socket = sctp_socket(from, from.address(Family::of(to.ip()), 0))?;
     socket.connect_timeout(&to.into(), deadline() / 10)?;
     Ok(socket)
 }

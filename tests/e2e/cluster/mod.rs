@@ -36,6 +36,7 @@ fn the_chart_networks_a_cluster_through_its_whole_life() {
     the_host_port_answers(&cluster);
     names_resolve(&cluster);
     the_monitored_metrics_exist(&cluster);
+    the_charts_rights_suffice(&cluster);
 
     the_deployment_rolls_without_loss(&cluster, &routes);
     fairlead_upgrades_without_loss(&cluster, &client, &routes);
@@ -187,6 +188,22 @@ fn the_monitored_metrics_exist(cluster: &Cluster) {
     assert!(!missing.is_empty());
     missing.retain(|name| !served.contains(name.as_str()));
     assert!(missing.is_empty(), "the agent does not serve {missing:?}");
+}
+
+/// The agent carries on without some rights, and only says so.
+fn the_charts_rights_suffice(cluster: &Cluster) {
+    let log = cluster.kubectl(&format!(
+        "logs -n kube-system --tail=-1 --container=agent --selector={AGENTS}"
+    ));
+    assert!(log.contains(" INFO ready"), "{log}");
+    for refusal in [
+        "forbidden",
+        "not permitted",
+        "permission denied",
+        "read-only",
+    ] {
+        assert!(!log.to_lowercase().contains(refusal), "{log}");
+    }
 }
 
 fn the_deployment_rolls_without_loss(cluster: &Cluster, routes: &[Route<'_>]) {
