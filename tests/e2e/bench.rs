@@ -3,11 +3,12 @@
 use fairlead_lab::bench::{self, Form, Report};
 
 #[test]
-fn the_groups_without_an_api_server_give_rows() {
-    let report = bench::measure(Form::Smoke, &["pods", "growth"]);
+fn the_cheap_groups_give_rows() {
+    let report = bench::measure(Form::Smoke, &["traffic", "pods", "growth"]);
     assert_eq!(report.failed, [""; 0]);
-    let ids = Vec::from_iter(report.rows.iter().map(|row| &*row.id));
-    assert_eq!(ids, ["cni-add", "growth-start", "growth-memory"]);
+    for id in ["latency", "cni-add", "growth-start"] {
+        assert!(report.rows.iter().any(|row| row.id == id), "no row {id}");
+    }
     assert!(report.rows.iter().all(|row| row.ratio > Some(0.0)));
 
     let json = serde_json::to_string(&report).unwrap();

@@ -9,7 +9,7 @@ use std::io::{self, IoSliceMut};
 use std::net::UdpSocket;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
-use std::{array, fs, iter};
+use std::{fs, iter};
 
 use fairlead_abi::Counter;
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
@@ -106,9 +106,7 @@ impl<'a> Stream<'a> {
         let mut packets = 0;
         bound.rate(|| {
             self.senders[packets / BURST % FLOWS].send(&[0; PAYLOAD * BURST])?;
-            let mut room = room.iter_mut();
-            let mut slices: [_; BURST] =
-                array::from_fn(|_| [IoSliceMut::new(room.next().expect("one for each"))]);
+            let mut slices = room.each_mut().map(|bytes| [IoSliceMut::new(bytes)]);
             let (sink, flags) = (self.sink.as_raw_fd(), MsgFlags::empty());
             let arrived = recvmmsg(sink, &mut headers, &mut slices, flags, None)?;
             if arrived.filter(|packet| packet.bytes == PAYLOAD).count() != BURST {

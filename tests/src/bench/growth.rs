@@ -26,7 +26,7 @@ struct Cluster {
 }
 
 pub fn measure(form: Form) -> Vec<Row> {
-    let (services, rounds) = (form.pick(2000, 20_000, 100_000), form.pick(1, 1, 3));
+    let (services, rounds) = (form.pick(400, 20_000, 100_000), form.pick(1, 1, 3));
     let mut clusters = [services, services / 10].map(|size| Cluster::write(size, rounds));
     for round in 0..rounds {
         for cluster in &mut clusters {

@@ -1,5 +1,6 @@
 //! The Fairlead node agent.
 
+mod allocator;
 mod config;
 mod documents;
 pub mod health;

@@ -14,6 +14,7 @@ use crate::surface::Surface;
 
 /// Runs the agent until SIGTERM or SIGINT. The data path keeps running after it returns.
 pub fn run(options: Options) -> Result<()> {
+    crate::allocator::release_large_blocks();
     // This thread reconciles, and may block on the kernel. The worker reads the sources.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
@@ -62,6 +63,8 @@ async fn serve(options: &Options) -> Result<()> {
         None => source::kube::spawn(options, sender, health.clone(), metrics.clone()).await?,
     };
 
+    // The verifier takes a while, in which the source reads on.
+    node::load_programs(options, &datapath)?;
     let tables = SharedTables::adopt(datapath.maps())?;
     let network = NodeNetwork::start(options, &datapath, &surface, tables.host_ports())?;
     tokio::spawn(reconcile::reclaim_flows(

@@ -29,25 +29,18 @@ use crate::pods::{Conflist, Pods};
 use crate::surface::Surface;
 use worker::{Event, Worker};
 
-/// Checks the node, adopts or creates the pinned maps, and loads the programs.
+/// Checks the node, and adopts or creates the pinned maps.
 pub fn open_datapath(options: &Options) -> Result<Datapath> {
     let mut needed = Capability::DATAPATH.to_vec();
-    // Most nodes have no use for these, and verifying a program takes time.
-    let mut deferred = vec![
-        programs::FROM_IP_DEVICE,
-        programs::TO_IP_DEVICE,
-        programs::XDP,
-    ];
-    match options.mode {
-        Mode::Full => needed.push(Capability::SYS_ADMIN),
-        Mode::Proxy => deferred.extend([programs::FROM_POD, programs::TO_POD]),
+    if options.mode == Mode::Full {
+        needed.push(Capability::SYS_ADMIN);
     }
     preflight::check_kernel()?;
     preflight::check_capabilities(&needed)?;
     let settings = DatapathOptions {
         max_flows: options.max_flows,
         log_level: options.datapath_log.then_some(tracing::Level::TRACE),
-        deferred_programs: deferred,
+        deferred_programs: [programs::TC, &[programs::XDP]].concat(),
     };
     let mut datapath = Datapath::open(objects::PROGRAMS, &options.bpffs, &settings)?;
     if let Some(log) = datapath.take_log() {
@@ -55,6 +48,22 @@ pub fn open_datapath(options: &Options) -> Result<Datapath> {
             .context("cannot start the thread for the programs' log")?;
     }
     Ok(datapath)
+}
+
+/// Loads the programs that every node needs. The others wait for a device that has use for them.
+pub fn load_programs(options: &Options, datapath: &Datapath) -> Result<()> {
+    let mut names = vec![
+        programs::FROM_NETWORK,
+        programs::TO_NETWORK,
+        programs::FROM_HOST,
+    ];
+    if options.mode == Mode::Full {
+        names.extend([programs::FROM_POD, programs::TO_POD]);
+    }
+    for name in names {
+        datapath.programs().fd(name)?;
+    }
+    Ok(())
 }
 
 /// Nothing here blocks. Changes that come close together are applied together.
