@@ -2,7 +2,7 @@
 # serves the `kubernetes` ClusterIP before Fairlead runs.
 apiServers: []
 
-# full: CNI and Services. proxy: Services only, beside another CNI.
+# full: CNI, Services and network policy. proxy: Services only, beside another CNI.
 mode: full
 # How pod traffic crosses nodes: auto, direct or vxlan.
 routing: auto
@@ -12,6 +12,8 @@ xdp: auto
 forwarding: snat
 # How a backend is picked: random or maglev.
 algorithm: random
+# enforce, or audit to report what network policy denies and let it through.
+policyMode: enforce
 # The pods' address ranges. Empty means the nodes' pod CIDRs.
 clusterCIDRs: []
 # Pod traffic that leaves the cluster takes the node's address, except to these.

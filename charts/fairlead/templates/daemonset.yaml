@@ -80,6 +80,7 @@ spec:
             - --xdp={{ .Values.xdp }}
             - --forwarding={{ .Values.forwarding }}
             - --algorithm={{ .Values.algorithm }}
+            - --policy-mode={{ .Values.policyMode }}
             {{- with .Values.clusterCIDRs }}
             - "--cluster-cidr={{ join "," . }}"
             {{- end }}

@@ -30,7 +30,9 @@ pub use node::{
     LOOPBACK_SOURCE, Local, LocalFlags, RangeFlags, RangeKey, RuleListId, SNAT_PORTS, Settings,
     SettingsFlags,
 };
-pub use policy::{Origin, Peer, PeerKey, PeerSetId, Rule, RuleAction, RuleFlags, RuleKey, Ruling};
+pub use policy::{
+    Origin, Peer, PeerKey, PeerSetId, Revision, Rule, RuleAction, RuleFlags, RuleKey, Ruling,
+};
 pub use service::{
     Action, Affinity, AffinityKey, Backend, BackendKey, BackendSetId, Choice, ChoiceFlags, Client,
     Frontend, FrontendFlags, FrontendKey, Member, MemberFlags, MemberKey, Scope, ServicePortId,

@@ -6,7 +6,7 @@ use core::ops::RangeInclusive;
 use bytemuck::{Pod, Zeroable};
 
 use crate::newtype::{flags, number, sizes};
-use crate::{Addr, Address, Mac, Port, Timeouts, V4, V6};
+use crate::{Addr, Address, Mac, Port, Revision, Timeouts, V4, V6};
 
 /// The packet mark between a redirect and our egress hook on its target, which clears it.
 pub const HANDLED_MARK: u32 = 0x0fa1_0ead;
@@ -45,6 +45,8 @@ number! {
     RuleListId(u32) {
         /// No list: everything is allowed.
         OPEN = 0,
+        /// Never has rules, so everything is denied.
+        CLOSED = u32::MAX,
     }
 }
 
@@ -134,7 +136,7 @@ pub struct Local {
     pub flags: LocalFlags,
     pub ingress_rules: RuleListId,
     pub egress_rules: RuleListId,
-    pub reserved: u32,
+    pub revision: Revision,
 }
 
 flags! {

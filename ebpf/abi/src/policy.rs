@@ -10,16 +10,22 @@ number! {
     PeerSetId(u32) {
         /// No set: every address matches.
         ANYONE = 0,
-        /// The addresses in pod ranges that the agent knows about.
-        KNOWN = 1,
+        /// Never has members.
+        NOBODY = u32::MAX,
     }
 }
 
 number! {
-    /// Names the policy and rule behind a verdict. The programs only pass it on.
-    Origin(u32) {
-        NONE = 0,
+    /// Dates changes of membership. Each pod reads the sets as of its own revision, so that one
+    /// write switches its lists and all their members together.
+    Revision(u32) {
+        NEVER = u32::MAX,
     }
+}
+
+number! {
+    /// Names, within a list, the policy and rule behind a verdict.
+    Origin(u32) {}
 }
 
 number! {
@@ -35,7 +41,7 @@ flags! {
     RuleFlags(u16) {
         /// Matches only a pod that reaches itself, through a Service.
         ONLY_SELF = 0,
-        /// Also matches addresses in pod ranges that are not in `PeerSetId::KNOWN`.
+        /// Matches, in place of the set, the addresses in pod ranges that are not in it.
         UNKNOWN_PODS = 1,
     }
 }
@@ -72,13 +78,19 @@ pub struct PeerKey {
     pub address: Address,
 }
 
-/// The longest prefix decides, so an exception is a longer prefix that is not a member.
+impl PeerKey {
+    /// The `prefix_bits` of one address.
+    pub const WHOLE: u32 = 32 + 128;
+}
+
+/// The longest prefix decides, so an exception is a longer prefix that is never a member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Peer {
-    /// Non-zero for a member.
-    pub member: u32,
-    /// Stands in for the rule's origin unless `NONE`: a merged rule has several.
+    /// A member in the revisions `since..until`.
+    pub since: Revision,
+    pub until: Revision,
+    /// Added to the rule's origin: a merged rule has several.
     pub origin: Origin,
 }
 
@@ -96,4 +108,4 @@ pub struct Ruling {
     pub reserved: u16,
 }
 
-sizes!(RuleKey = 8, Rule = 20, PeerKey = 24, Peer = 8, Ruling = 16);
+sizes!(RuleKey = 8, Rule = 20, PeerKey = 24, Peer = 12, Ruling = 16);

@@ -3,8 +3,8 @@
 
 use bytemuck::Zeroable;
 use fairlead_abi::{
-    Address, Counter, DropReason, FlowFlags, LocalFlags, Origin, PeerKey, PeerSetId, Protocol,
-    RangeFlags, Rule, RuleAction, RuleFlags, RuleKey, RuleListId, Ruling, Side,
+    Address, Counter, DropReason, FlowFlags, LocalFlags, PeerKey, PeerSetId, Protocol, RangeFlags,
+    Revision, Rule, RuleAction, RuleFlags, RuleKey, RuleListId, Ruling, Side,
 };
 
 use crate::tables::{LOCALS, PEERS, RULES};
@@ -22,6 +22,7 @@ pub struct Walk {
     peer: PeerKey,
     rule: Rule,
     ruling: Ruling,
+    revision: Revision,
     port: u16,
 }
 
@@ -69,7 +70,8 @@ fn ask<const N: usize, T: Tables, const EGRESS: bool>(tables: &mut T, work: &mut
         return Ok(());
     }
     let audits = local.flags.has(LocalFlags::AUDIT);
-    walk.peer.prefix_bits = 32 + 128;
+    walk.revision = local.revision;
+    walk.peer.prefix_bits = PeerKey::WHOLE;
     walk.peer.address = peer.widen();
     walk.port = if is_reply {
         came.source_port
@@ -151,18 +153,14 @@ fn peer_matches<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -
         return true;
     }
     walk.peer.set = walk.rule.peers;
+    let wants_members = !walk.rule.flags.has(RuleFlags::UNKNOWN_PODS);
     if let Some(peer) = tables.get(PEERS, &walk.peer)
-        && peer.member != 0
+        && peer.since.0 <= walk.revision.0
+        && walk.revision.0 < peer.until.0
     {
-        if peer.origin != Origin::NONE {
-            walk.rule.origin = peer.origin;
-        }
-        return true;
+        walk.rule.origin.0 = walk.rule.origin.0.wrapping_add(peer.origin.0);
+        return wants_members;
     }
-    walk.peer.set = PeerSetId::KNOWN;
-    walk.rule.flags.has(RuleFlags::UNKNOWN_PODS)
-        && tables
-            .get(PEERS, &walk.peer)
-            .is_none_or(|peer| peer.member == 0)
+    !wants_members
         && route::range_of(tables, &mut work.keys.range, &walk.peer.address).has(RangeFlags::PODS)
 }

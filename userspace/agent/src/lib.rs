@@ -10,6 +10,7 @@ pub mod metrics;
 pub mod node;
 pub mod options;
 mod pods;
+pub mod policy;
 mod reconcile;
 mod run;
 pub mod socket;

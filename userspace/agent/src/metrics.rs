@@ -59,6 +59,8 @@ struct Values {
     flows_reclaimed: u64,
     repairs: u64,
     services_failed: u64,
+    policies_invalid: u64,
+    policy_pods_failed: u64,
     healthz: BTreeMap<u16, u64>,
     livez: BTreeMap<u16, u64>,
     pings: u64,
@@ -85,6 +87,8 @@ impl Default for Metrics {
             flows_reclaimed: 0,
             repairs: 0,
             services_failed: 0,
+            policies_invalid: 0,
+            policy_pods_failed: 0,
             healthz: BTreeMap::new(),
             livez: BTreeMap::new(),
             pings: 0,
@@ -183,6 +187,12 @@ impl Metrics {
     /// How many Services could not be written to the kernel.
     pub fn set_services_failed(&self, count: u64) {
         self.values().services_failed = count;
+    }
+
+    /// How many policies have a part that fails closed, and how many pods' rules do not fit.
+    pub fn set_policy_failures(&self, policies: u64, pods: u64) {
+        let mut values = self.values();
+        (values.policies_invalid, values.policy_pods_failed) = (policies, pods);
     }
 
     pub fn set_objects(&self, objects: ObjectCounts) {

@@ -36,6 +36,7 @@ pub struct Options {
     pub mode: Mode,
     pub routing: Routing,
     pub xdp: Xdp,
+    pub policy_mode: PolicyMode,
     pub tc_attach: TcAttach,
     pub vxlan_port: u16,
     /// Of new pods. None means by the node's devices.
@@ -117,6 +118,14 @@ pub enum Xdp {
     Native,
     Generic,
     Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum PolicyMode {
+    /// Drop it
+    Enforce,
+    /// Report it and let it through
+    Audit,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

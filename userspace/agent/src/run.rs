@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use crate::config;
 use crate::node::{self, NodeNetwork};
 use crate::options::Options;
+use crate::policy::Enforcer;
 use crate::reconcile::{self, Reconciler};
 use crate::source::{self, kube::Events};
 use crate::surface::Surface;
@@ -49,7 +50,7 @@ async fn serve(options: &Options) -> Result<()> {
         sender.downgrade(),
         health.clone(),
     ));
-    let events = match &options.manifests {
+    let (events, pods) = match &options.manifests {
         Some(path) => {
             source::files::watch(
                 path,
@@ -58,23 +59,36 @@ async fn serve(options: &Options) -> Result<()> {
                 health.clone(),
                 metrics.clone(),
             )?;
-            Events::default()
+            (Events::default(), None)
         }
-        None => source::kube::spawn(options, sender, health.clone(), metrics.clone()).await?,
+        None => {
+            let (events, pods) =
+                source::kube::spawn(options, sender, health.clone(), metrics.clone()).await?;
+            (events, Some(pods))
+        }
     };
 
     // The verifier takes a while, in which the source reads on.
     node::load_programs(options, &datapath)?;
     let tables = SharedTables::adopt(datapath.maps())?;
-    let network = NodeNetwork::start(options, &datapath, &surface, tables.host_ports())?;
+    let (policy, policy_ended) =
+        Enforcer::start(options, datapath.maps(), &surface, events.clone(), pods)?;
+    let network = NodeNetwork::start(
+        options,
+        &datapath,
+        &surface,
+        tables.host_ports(),
+        policy.clone(),
+    )?;
     tokio::spawn(reconcile::reclaim_flows(
         datapath.maps().clone(),
         metrics.clone(),
     ));
 
-    let reconciler = Reconciler::new(options, tables, network, &surface, events);
+    let reconciler = Reconciler::new(options, tables, network, policy, &surface, events);
     tokio::select! {
         outcome = reconciler.run(updates, queries) => outcome,
+        outcome = policy_ended => outcome,
         change = config::until_changed(options, health) => Err(change),
     }
 }

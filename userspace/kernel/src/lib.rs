@@ -12,6 +12,7 @@ pub mod network;
 pub mod objects;
 mod pins;
 pub mod pod;
+pub mod policy;
 pub mod preflight;
 mod program_log;
 #[cfg(test)]

@@ -15,6 +15,7 @@ use fairlead_abi::{
 use crate::bpf::{Layout, Map, MapKind};
 use crate::error::{Doing, Error, Result};
 use crate::pins::Pins;
+use crate::policy::PodEntries;
 use crate::table::{Counters, Table};
 
 /// The flows of one family.
@@ -59,6 +60,8 @@ pub struct Maps {
     pub settings: Table<u32, Settings>,
     pub generation: GenerationHandle,
     pub locals: Table<Address, Local>,
+    /// For writing the entries of pods in `locals`.
+    pub pod_entries: PodEntries,
     pub devices: Table<IfIndex, Device>,
     pub ranges: Table<RangeKey, RangeFlags>,
     pub frontends: Table<FrontendKey, Frontend>,
@@ -91,10 +94,12 @@ impl Maps {
     ) -> Result<Self> {
         let source = Source { directory, open };
         let generation = source.table(names::GENERATION, MapKind::ARRAY)?;
+        let locals = source.table(names::LOCALS, MapKind::HASH)?;
         Ok(Self {
             settings: source.table(names::SETTINGS, MapKind::ARRAY)?,
             generation: GenerationHandle::new(generation),
-            locals: source.table(names::LOCALS, MapKind::HASH)?,
+            pod_entries: PodEntries::new(locals.clone()),
+            locals,
             devices: source.table(names::DEVICES, MapKind::HASH)?,
             ranges: source.table(names::RANGES, MapKind::TRIE)?,
             frontends: source.table(names::FRONTENDS, MapKind::HASH)?,

@@ -155,10 +155,7 @@ impl PodWiring {
         }
         let local = pod.local(end.index);
         for address in &pod.addresses {
-            if self.maps.locals.get(&address.ip.into())? != Some(local) {
-                self.maps.locals.insert(&address.ip.into(), &local)?;
-                changes.push(true);
-            }
+            changes.push(self.maps.pod_entries.wire(address.ip, local)?);
         }
         changes.push(self.hooks.attach(netlink, end, Hook::EGRESS, TO_POD)?);
         changes.push(self.hooks.attach(netlink, end, Hook::INGRESS, FROM_POD)?);
@@ -210,7 +207,7 @@ impl PodWiring {
             let local = self.maps.locals.get(&ip.into())?;
             if let Some(local) = local.filter(|local| local.flags.has(LocalFlags::POD)) {
                 device = device.or(Some(local.device));
-                self.maps.locals.remove(&ip.into())?;
+                self.maps.pod_entries.remove(ip)?;
             }
         }
         if !addresses.is_empty() {
@@ -279,7 +276,7 @@ impl PodWiring {
 
     /// Removes the entry of an address that no pod holds.
     pub fn remove_entry(&self, ip: IpAddr) -> Result<()> {
-        self.maps.locals.remove(&ip.into())?;
+        self.maps.pod_entries.remove(ip)?;
         self.maps.generation.raise().map(drop)
     }
 }

@@ -3,4 +3,5 @@
 pub mod address;
 pub mod network;
 pub mod objects;
+pub mod policy;
 pub mod services;

@@ -197,6 +197,16 @@ impl Values {
             "Services that could not be written to the kernel.",
         )
         .sample(&[], self.services_failed);
+        page.gauge(
+            "fairlead_policies_invalid",
+            "Policies with a part that is unreadable or unsupported, and fails closed.",
+        )
+        .sample(&[], self.policies_invalid);
+        page.gauge(
+            "fairlead_policy_pods_failed",
+            "Pods whose rules could not be written to the kernel, and fail closed.",
+        )
+        .sample(&[], self.policy_pods_failed);
         let mut cni = page.histogram(
             "fairlead_cni_request_duration_seconds",
             "Time taken by a CNI request.",

@@ -26,6 +26,7 @@ pub use cleanup::cleanup;
 
 use crate::options::{Mode, Options};
 use crate::pods::{Conflist, Pods};
+use crate::policy::Enforcer;
 use crate::surface::Surface;
 use worker::{Event, Worker};
 
@@ -81,6 +82,7 @@ impl NodeNetwork {
         datapath: &Datapath,
         surface: &Surface,
         host_ports: HostPorts,
+        policy: Enforcer,
     ) -> Result<Self> {
         let maps = datapath.maps();
         let mechanism = config::tc_mechanism(options);
@@ -99,7 +101,12 @@ impl NodeNetwork {
             Mode::Proxy => None,
             Mode::Full => {
                 let wiring = PodWiring::new(maps, hooks.clone(), sysctls);
-                let pods = Arc::new(Pods::restore(&options.state_dir, wiring, host_ports)?);
+                let pods = Arc::new(Pods::restore(
+                    &options.state_dir,
+                    wiring,
+                    host_ports,
+                    policy,
+                )?);
                 Some((
                     pods,
                     Conflist::new(&options.cni_conf_dir, &options.state_dir)?,

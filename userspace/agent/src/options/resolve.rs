@@ -68,6 +68,7 @@ impl Flags {
             mode: given.mode,
             routing: given.routing,
             xdp: given.xdp,
+            policy_mode: given.policy_mode,
             tc_attach: given.tc_attach,
             vxlan_port: given.vxlan_port,
             mtu: given.mtu,

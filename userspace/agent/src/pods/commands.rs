@@ -63,11 +63,17 @@ impl Pods {
             return Err(Code::INTERFACE_EXISTS.because(message));
         }
         let pod = self.reserve(&turn, request)?;
-        if let Err(error) = self.build(&pod, &mut namespace) {
+        let admitted = self.policy.admit(&pod.pod, pod.ips().collect());
+        let code = if admitted.is_ok() {
+            Code::INTERNAL
+        } else {
+            Code::TRY_LATER
+        };
+        if let Err(error) = admitted.and_then(|()| self.build(&pod, &mut namespace)) {
             // What cannot be removed now is tried again at DEL, and at each sync.
             self.tear_down(&turn)
                 .unwrap_or_else(|error| tracing::warn!("{error:#}"));
-            return Err(internal(error.context(format!("cannot add {pod}"))));
+            return Err(code.because(error.context(format!("cannot add {pod}"))));
         }
         tracing::info!(addresses = ?pod.ips().collect::<Vec<_>>(), device = pod.device, "added {pod}");
         Ok(pod.interface())

@@ -24,11 +24,13 @@ use ipnet::IpNet;
 pub use conflist::Conflist;
 pub use store::Store;
 
+use crate::policy::Enforcer;
 use addresses::Allocator;
 use record::Pod;
 
 pub struct Pods {
     wiring: PodWiring,
+    policy: Enforcer,
     store: Store,
     /// Held from reading the pods' ports to writing them, so that no older set overtakes a newer.
     host_ports: Mutex<HostPorts>,
@@ -141,6 +143,7 @@ impl Pods {
         }
         let ips: Vec<_> = pod.iter().flat_map(Pod::ips).collect();
         self.wiring.remove(&turn.device, &ips)?;
+        self.policy.release(ips.clone());
         self.store.remove(&turn.device)?;
         let mut state = self.state();
         if state.pods.remove(&turn.device).is_some() {

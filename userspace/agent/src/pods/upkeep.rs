@@ -12,9 +12,15 @@ use fairlead_kernel::services::HostPorts;
 use fairlead_model::network::is_pod_device;
 
 use super::{Pod, Pods, State, Store, Turn};
+use crate::policy::Enforcer;
 
 impl Pods {
-    pub fn restore(state_dir: &Path, wiring: PodWiring, host_ports: HostPorts) -> Result<Self> {
+    pub fn restore(
+        state_dir: &Path,
+        wiring: PodWiring,
+        host_ports: HostPorts,
+        policy: Enforcer,
+    ) -> Result<Self> {
         let store = Store::at(state_dir);
         let (stored, allocator) = store.load()?;
         let mut state = State {
@@ -32,9 +38,13 @@ impl Pods {
                 pod
             });
         }
+        for pod in state.pods.values() {
+            policy.restore(&pod.pod, pod.ips().collect());
+        }
         let devices: Vec<_> = state.pods.keys().cloned().collect();
         let pods = Self {
             wiring,
+            policy,
             store,
             host_ports: Mutex::new(host_ports),
             state: Mutex::new(state),

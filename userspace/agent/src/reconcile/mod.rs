@@ -23,6 +23,7 @@ use crate::http::HealthChecks;
 use crate::metrics::{Metrics, SyncKind};
 use crate::node::NodeNetwork;
 use crate::options::Options;
+use crate::policy::Enforcer;
 use crate::socket::Query;
 use crate::source::Update;
 use crate::source::kube::Events;
@@ -39,6 +40,7 @@ pub struct Reconciler {
     view: View,
     tables: SharedTables,
     network: NodeNetwork,
+    policy: Enforcer,
     /// The Service ranges that `network` was last told of.
     ranges: Vec<IpNet>,
     reporter: Reporter,
@@ -56,6 +58,7 @@ impl Reconciler {
         options: &Options,
         tables: SharedTables,
         network: NodeNetwork,
+        policy: Enforcer,
         surface: &Surface,
         events: Events,
     ) -> Self {
@@ -63,6 +66,7 @@ impl Reconciler {
             view: View::new(options),
             tables,
             network,
+            policy,
             ranges: Vec::new(),
             reporter: Reporter::new(surface, events, &options.node_name),
             schedule: Schedule::new(options.sync_period),
@@ -86,7 +90,8 @@ impl Reconciler {
             tokio::select! {
                 count = updates.recv_many(&mut batch, BATCH) => {
                     ensure!(count > 0, "the source of objects has stopped: report this as a bug");
-                    batch.drain(..).for_each(|update| self.view.update(update));
+                    let left = batch.drain(..).filter_map(|update| self.policy.take(update));
+                    left.for_each(|update| self.view.update(update));
                     self.follow_view().await?;
                 }
                 Some(query) = queries.recv() => self.answer(query),
@@ -118,6 +123,7 @@ impl Reconciler {
     async fn activate(&mut self) -> Result<()> {
         let all = self.view.services.take_changed();
         self.sync(all, SyncKind::Full);
+        self.policy.activate().await?;
         self.network.activate().await?;
         // Only now are the hostPorts of the pods that outlived the last agent claimed too.
         self.tables.lock().abandon_adopted();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use fairlead_model::address::Family;
-use fairlead_model::objects::ObjectKey;
+use fairlead_model::objects::{Kind, ObjectKey};
 use fairlead_model::services::{FrontendKind, Plan, Verdict, Warning};
 
 use crate::health::Health;
@@ -45,7 +45,8 @@ impl Reporter {
         let (port_events, this_node) = (events.clone(), node.to_owned());
         surface.health_checks.on_failure(move |service, reason| {
             port_events.publish(Event {
-                service: service.clone(),
+                kind: Kind::Service,
+                key: service.clone(),
                 uid: None,
                 reason: "FailedToStartServiceHealthcheck",
                 message: format!("node {this_node}: {reason}"),
@@ -142,7 +143,8 @@ impl Reporter {
 
     fn publish(&self, plan: &Plan, reason: &'static str, message: String) {
         self.events.publish(Event {
-            service: plan.service.key.clone(),
+            kind: Kind::Service,
+            key: plan.service.key.clone(),
             uid: plan.service.uid.clone(),
             reason,
             message,

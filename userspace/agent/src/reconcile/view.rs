@@ -144,6 +144,7 @@ impl View {
             Kind::EndpointSlice => self.services.slice_keys().cloned().collect(),
             Kind::Node => self.nodes.keys().map(cluster_scoped).collect(),
             Kind::ServiceCidr => self.service_cidrs.keys().map(cluster_scoped).collect(),
+            _ => Vec::new(),
         }
     }
 
@@ -161,6 +162,7 @@ impl View {
                 let old = self.service_cidrs.insert(key.name, new.clone());
                 self.tally.others += u64::from(old != Some(new));
             }
+            Object::Pod(_) | Object::Namespace(_) | Object::Policy(_) => {}
         }
     }
 
@@ -172,6 +174,7 @@ impl View {
             Kind::ServiceCidr => {
                 self.tally.others += u64::from(self.service_cidrs.remove(&key.name).is_some());
             }
+            _ => {}
         }
     }
 
@@ -181,6 +184,7 @@ impl View {
             Kind::EndpointSlice => self.services.slice(key).map(|it| &it.skipped),
             Kind::Node => self.node(&key.name).map(|it| &it.skipped),
             Kind::ServiceCidr => self.service_cidrs.get(&key.name).map(|it| &it.skipped),
+            _ => None,
         };
         skipped.map_or(&[], |skipped| skipped)
     }

@@ -6,7 +6,11 @@
 
 mod balancing;
 mod common;
+mod intern;
+mod labels;
 mod node;
+mod pod;
+mod policy;
 mod service;
 mod slice;
 mod wire;
@@ -18,7 +22,13 @@ use fairlead_abi::Protocol;
 use serde::{Deserialize, Deserializer};
 
 pub use balancing::{Algorithm, Forwarding, Keyword};
+pub use labels::{Label, LabelSet, Selector};
 pub use node::{Node, ServiceCidr};
+pub use pod::{NamedPort, Namespace, Pod, PodUid, Profile, Traits};
+pub use policy::{
+    Block, Direction, Fault, PodSelector, Policy, PolicyAction, PolicyId, PolicyPeer, PolicyPort,
+    PolicyRule, PortName, PortRange, Tier,
+};
 pub use service::{NotProxied, Service, ServicePort, ServiceType, TrafficPolicy};
 pub use slice::{Endpoint, EndpointSlice, Hints, SlicePort};
 
@@ -77,6 +87,12 @@ pub enum Kind {
     EndpointSlice,
     Node,
     ServiceCidr,
+    Pod,
+    Namespace,
+    NetworkPolicy,
+    ClusterNetworkPolicy,
+    AdminNetworkPolicy,
+    BaselineAdminNetworkPolicy,
 }
 
 impl Kind {
@@ -85,6 +101,12 @@ impl Kind {
         Self::EndpointSlice,
         Self::Node,
         Self::ServiceCidr,
+        Self::Pod,
+        Self::Namespace,
+        Self::NetworkPolicy,
+        Self::ClusterNetworkPolicy,
+        Self::AdminNetworkPolicy,
+        Self::BaselineAdminNetworkPolicy,
     ];
 
     /// The kind that a manifest's `apiVersion` and `kind` name, if Fairlead reads it. Any version
@@ -101,16 +123,60 @@ impl Kind {
             Self::EndpointSlice => "EndpointSlice",
             Self::Node => "Node",
             Self::ServiceCidr => "ServiceCIDR",
+            Self::Pod => "Pod",
+            Self::Namespace => "Namespace",
+            Self::NetworkPolicy => "NetworkPolicy",
+            Self::ClusterNetworkPolicy => "ClusterNetworkPolicy",
+            Self::AdminNetworkPolicy => "AdminNetworkPolicy",
+            Self::BaselineAdminNetworkPolicy => "BaselineAdminNetworkPolicy",
         }
     }
 
     /// The API group, empty for the core group.
     pub const fn group(self) -> &'static str {
         match self {
-            Self::Service | Self::Node => "",
+            Self::Service | Self::Node | Self::Pod | Self::Namespace => "",
             Self::EndpointSlice => "discovery.k8s.io",
-            Self::ServiceCidr => "networking.k8s.io",
+            Self::ServiceCidr | Self::NetworkPolicy => "networking.k8s.io",
+            Self::ClusterNetworkPolicy
+            | Self::AdminNetworkPolicy
+            | Self::BaselineAdminNetworkPolicy => "policy.networking.k8s.io",
         }
+    }
+
+    /// The `apiVersion` that Fairlead asks the API server for.
+    pub const fn api_version(self) -> &'static str {
+        match self {
+            Self::Service | Self::Node | Self::Pod | Self::Namespace => "v1",
+            Self::EndpointSlice => "discovery.k8s.io/v1",
+            Self::ServiceCidr | Self::NetworkPolicy => "networking.k8s.io/v1",
+            Self::ClusterNetworkPolicy => "policy.networking.k8s.io/v1alpha2",
+            Self::AdminNetworkPolicy | Self::BaselineAdminNetworkPolicy => {
+                "policy.networking.k8s.io/v1alpha1"
+            }
+        }
+    }
+
+    pub const fn is_namespaced(self) -> bool {
+        matches!(
+            self,
+            Self::Service | Self::EndpointSlice | Self::Pod | Self::NetworkPolicy
+        )
+    }
+
+    /// Whether a CRD defines it, which a cluster may lack.
+    pub const fn is_custom(self) -> bool {
+        matches!(
+            self,
+            Self::ClusterNetworkPolicy
+                | Self::AdminNetworkPolicy
+                | Self::BaselineAdminNetworkPolicy
+        )
+    }
+
+    /// Whether nothing but network policy reads it.
+    pub const fn is_for_policy(self) -> bool {
+        self.is_custom() || matches!(self, Self::Pod | Self::Namespace | Self::NetworkPolicy)
     }
 }
 
@@ -126,6 +192,9 @@ pub enum Object {
     EndpointSlice(Arc<EndpointSlice>),
     Node(Arc<Node>),
     ServiceCidr(Arc<ServiceCidr>),
+    Pod(Arc<Pod>),
+    Namespace(Arc<Namespace>),
+    Policy(Arc<Policy>),
 }
 
 impl Object {
@@ -136,15 +205,26 @@ impl Object {
             Kind::EndpointSlice => Deserialize::deserialize(from).map(Self::EndpointSlice),
             Kind::Node => Deserialize::deserialize(from).map(Self::Node),
             Kind::ServiceCidr => Deserialize::deserialize(from).map(Self::ServiceCidr),
+            Kind::Pod => Deserialize::deserialize(from).map(Self::Pod),
+            Kind::Namespace => Deserialize::deserialize(from).map(Self::Namespace),
+            Kind::NetworkPolicy
+            | Kind::ClusterNetworkPolicy
+            | Kind::AdminNetworkPolicy
+            | Kind::BaselineAdminNetworkPolicy => {
+                Policy::decode(kind, from).map(Arc::new).map(Self::Policy)
+            }
         }
     }
 
-    pub const fn kind(&self) -> Kind {
+    pub fn kind(&self) -> Kind {
         match self {
             Self::Service(_) => Kind::Service,
             Self::EndpointSlice(_) => Kind::EndpointSlice,
             Self::Node(_) => Kind::Node,
             Self::ServiceCidr(_) => Kind::ServiceCidr,
+            Self::Pod(_) => Kind::Pod,
+            Self::Namespace(_) => Kind::Namespace,
+            Self::Policy(policy) => policy.id.kind,
         }
     }
 
@@ -154,6 +234,9 @@ impl Object {
             Self::EndpointSlice(slice) => slice.key.clone(),
             Self::Node(node) => ObjectKey::cluster_scoped(node.name.clone()),
             Self::ServiceCidr(range) => ObjectKey::cluster_scoped(range.name.clone()),
+            Self::Pod(pod) => pod.key(),
+            Self::Namespace(namespace) => ObjectKey::cluster_scoped(namespace.name.clone()),
+            Self::Policy(policy) => policy.id.key.clone(),
         }
     }
 
@@ -163,6 +246,8 @@ impl Object {
             Self::EndpointSlice(slice) => &slice.skipped,
             Self::Node(node) => &node.skipped,
             Self::ServiceCidr(range) => &range.skipped,
+            Self::Pod(pod) => &pod.skipped,
+            Self::Namespace(_) | Self::Policy(_) => &[],
         }
     }
 }

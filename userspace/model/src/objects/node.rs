@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::wire::{List, Metadata, Reader, or_default};
-use super::{Name, Skipped};
+use super::{LabelSet, Name, Skipped};
 use crate::address::Family;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -14,6 +14,7 @@ use crate::address::Family;
 pub struct Node {
     pub name: Name,
     pub zone: Option<Name>,
+    pub labels: LabelSet,
     /// Every `InternalIP`, then every `ExternalIP`.
     pub addresses: Box<[IpAddr]>,
     pub pod_cidrs: Box<[IpNet]>,
@@ -31,7 +32,7 @@ impl Node {
 
 #[derive(Deserialize)]
 struct WireNode {
-    metadata: Metadata,
+    metadata: Metadata<LabelSet>,
     #[serde(default, deserialize_with = "or_default")]
     spec: NodeSpec,
     #[serde(default, deserialize_with = "or_default")]
@@ -77,10 +78,12 @@ impl From<WireNode> for Node {
         let single = wire.spec.pod_cidr.filter(|cidr| !cidr.is_empty());
         let pod_cidrs = wire.spec.pod_cidrs.filter(|cidrs| !cidrs.is_empty());
         let pod_cidrs = pod_cidrs.or(single.map(|cidr| vec![cidr]));
+        let zone = wire.metadata.labels.get("topology.kubernetes.io/zone");
         let mut taints = wire.spec.taints.iter().flatten();
         Self {
             name: wire.metadata.name,
-            zone: wire.metadata.labels.zone.filter(|zone| !zone.is_empty()),
+            zone: zone.filter(|zone| !zone.is_empty()).map(Name::from),
+            labels: wire.metadata.labels,
             addresses,
             pod_cidrs: reader.cidrs("spec.podCIDRs", pod_cidrs),
             leaving: wire.metadata.deletion_timestamp.is_some()

@@ -19,19 +19,20 @@ pub type List<T> = Option<Vec<T>>;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Metadata {
+#[serde(bound = "L: Deserialize<'de> + Default")]
+pub struct Metadata<L = Labels> {
     pub name: Name,
     pub namespace: Option<Name>,
     pub uid: Option<Box<str>>,
     pub creation_timestamp: Option<String>,
     pub deletion_timestamp: Option<IgnoredAny>,
     #[serde(default, deserialize_with = "or_default")]
-    pub labels: Labels,
+    pub labels: L,
     #[serde(default, deserialize_with = "or_default")]
     pub annotations: Annotations,
 }
 
-impl Metadata {
+impl<L> Metadata<L> {
     pub fn namespaced_key(&self) -> ObjectKey {
         let namespace = self.namespace.as_deref().filter(|name| !name.is_empty());
         ObjectKey {
@@ -52,8 +53,6 @@ pub struct Labels {
     pub headless: bool,
     #[serde(rename = "kubernetes.io/service-name")]
     pub service_name: Option<Name>,
-    #[serde(rename = "topology.kubernetes.io/zone")]
-    pub zone: Option<Name>,
 }
 
 #[derive(Default, Deserialize)]
@@ -64,6 +63,11 @@ pub struct Annotations {
     pub algorithm: Option<Value>,
     #[serde(rename = "fairlead.io/forwarding")]
     pub forwarding: Option<Value>,
+    #[serde(rename = "fairlead/policy-mode")]
+    pub policy_mode: Option<String>,
+    /// The UID under which the kubelet runs a static pod.
+    #[serde(rename = "kubernetes.io/config.mirror")]
+    pub mirror_of: Option<Box<str>>,
 }
 
 fn present<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {

@@ -99,11 +99,8 @@ fn identify(document: &Document) -> Result<Option<Identity>, String> {
             kind.name().eq_ignore_ascii_case(name) && (group.is_empty() || group == kind.group())
         });
         return meant.map_or(Ok(None), |kind| {
-            let version = format!("{}/v1", kind.group());
-            Err(format!(
-                "write apiVersion: {} and kind: {kind}",
-                version.trim_start_matches('/')
-            ))
+            let version = kind.api_version();
+            Err(format!("write apiVersion: {version} and kind: {kind}"))
         });
     };
     let field = |name: &str| {
@@ -112,11 +109,9 @@ fn identify(document: &Document) -> Result<Option<Identity>, String> {
             .filter(|it| !it.is_empty())
     };
     let name = field("name").ok_or(format!("this {kind} needs a string as metadata.name"))?;
-    let key = match kind {
-        Kind::Node | Kind::ServiceCidr => ObjectKey::cluster_scoped(name.into()),
-        Kind::Service | Kind::EndpointSlice => {
-            ObjectKey::new(field("namespace").unwrap_or("default"), name)
-        }
+    let key = match kind.is_namespaced() {
+        true => ObjectKey::new(field("namespace").unwrap_or("default"), name),
+        false => ObjectKey::cluster_scoped(name.into()),
     };
     Ok(Some((kind, key)))
 }

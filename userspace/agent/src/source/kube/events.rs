@@ -1,10 +1,10 @@
-//! Warnings about Services, where their owners look: `kubectl describe`.
+//! Warnings about objects, where their owners look: `kubectl describe`.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fairlead_model::objects::ObjectKey;
+use fairlead_model::objects::{Kind, ObjectKey};
 use hyper::Request;
 use hyper::header::CONTENT_TYPE;
 use jiff::Timestamp;
@@ -23,7 +23,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub struct Event {
-    pub service: ObjectKey,
+    pub kind: Kind,
+    pub key: ObjectKey,
     pub uid: Option<Box<str>>,
     pub reason: &'static str,
     /// Nodes that give the same message share one Event.
@@ -44,7 +45,7 @@ impl Events {
                 if let Err(problem) = &outcome
                     && !has_complained
                 {
-                    tracing::warn!("cannot write an Event on {}: {problem}", event.service);
+                    tracing::warn!("cannot write an Event on {}: {problem}", event.key);
                 }
                 has_complained = outcome.is_err();
                 sleep(SPACING).await;
@@ -63,7 +64,7 @@ impl Events {
 
 impl Event {
     async fn deliver(&self, api: &Api, node: &str) -> Result<(), String> {
-        let path = format!("/api/v1/namespaces/{}/events", self.service.namespace);
+        let path = format!("/api/v1/namespaces/{}/events", self.namespace());
         let body = self.to_json(node).to_string();
         let mut attempt = 1;
         loop {
@@ -80,8 +81,17 @@ impl Event {
         }
     }
 
+    /// Events about objects of the whole cluster go to `default`.
+    fn namespace(&self) -> &str {
+        if self.kind.is_namespaced() {
+            &self.key.namespace
+        } else {
+            "default"
+        }
+    }
+
     fn to_json(&self, node: &str) -> Value {
-        let ObjectKey { namespace, name } = &self.service;
+        let ObjectKey { namespace, name } = &self.key;
         // Every node sees the same conflict. With the same name, only the first one's is stored.
         let mut hasher = SipHasher13::new();
         (&self.uid, self.reason, &self.message).hash(&mut hasher);
@@ -90,12 +100,12 @@ impl Event {
             "apiVersion": "v1",
             "kind": "Event",
             "metadata": {
-                "namespace": namespace,
-                "name": format!("{name}.{:016x}", hasher.finish()),
+                "namespace": self.namespace(),
+                "name": format!("{name:.200}.{:016x}", hasher.finish()),
             },
             "involvedObject": {
-                "apiVersion": "v1",
-                "kind": "Service",
+                "apiVersion": self.kind.api_version(),
+                "kind": self.kind.name(),
                 "namespace": namespace,
                 "name": name,
                 "uid": self.uid,

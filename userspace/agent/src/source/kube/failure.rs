@@ -74,7 +74,8 @@ impl Failure {
             401 => "Check the agent's token or client certificate",
             403 => {
                 "Allow the agent to list and watch services, endpointslices, nodes and \
-                 servicecidrs, and to create events"
+                 servicecidrs, and to create events; in full mode also to get, list and watch \
+                 pods, namespaces, networkpolicies and all of policy.networking.k8s.io"
             }
             429 => "It is overloaded or starting; if this lasts, check its flow control settings",
             _ => "Check its health and its log",

@@ -3,6 +3,7 @@
 mod api;
 mod events;
 mod failure;
+mod pods;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -18,6 +19,7 @@ use crate::options::{DetectLocal, Mode, Options};
 use api::{Api, Credentials};
 pub use events::{Event, Events};
 use failure::Outage;
+pub use pods::PodReader;
 use watch::Watcher;
 
 /// Starts following the cluster. It fails only if the credentials or URLs are unusable: an API
@@ -27,7 +29,7 @@ pub async fn spawn(
     updates: Updates,
     health: Health,
     metrics: Metrics,
-) -> anyhow::Result<Events> {
+) -> anyhow::Result<(Events, PodReader)> {
     let credentials = match &options.kubeconfig {
         Some(path) => Credentials::Kubeconfig(path.clone()),
         None => Credentials::ServiceAccount,
@@ -36,7 +38,8 @@ pub async fn spawn(
     let outage = Arc::new(Outage::new(health));
     let mut watchers = Vec::new();
     for &kind in Kind::ALL {
-        if kind == Kind::ServiceCidr && !options.service_cidrs.is_empty() {
+        let is_given = kind == Kind::ServiceCidr && !options.service_cidrs.is_empty();
+        if is_given || (kind.is_for_policy() && options.mode == Mode::Proxy) {
             updates.send(Update::none_of(kind)).await?;
             continue;
         }
@@ -52,7 +55,8 @@ pub async fn spawn(
     }
     // One task, so that if it dies the channel closes and the agent does not run on half blind.
     tokio::spawn(futures::future::join_all(watchers));
-    Ok(Events::spawn(api, options.node_name.clone()))
+    let events = Events::spawn(api.clone(), options.node_name.clone());
+    Ok((events, PodReader::new(api)))
 }
 
 /// Spares the API server from sending what would not be used.
@@ -65,6 +69,10 @@ fn selector(kind: Kind, options: &Options) -> Option<(&'static str, String)> {
             let name = &options.node_name;
             Some(("fieldSelector", format!("metadata.name={name}")))
         }
+        Kind::Pod => Some((
+            "fieldSelector",
+            "status.phase!=Succeeded,status.phase!=Failed".into(),
+        )),
         _ => None,
     }
 }

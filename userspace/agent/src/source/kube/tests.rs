@@ -191,7 +191,8 @@ async fn nodes_give_the_same_warning_the_same_name() {
     let mut names = Vec::new();
     for (node, message) in [("one", "taken"), ("two", "taken"), ("two", "refused")] {
         Events::spawn(server.api.clone(), node.into()).publish(Event {
-            service: ObjectKey::new("ns", "web"),
+            kind: Kind::Service,
+            key: ObjectKey::new("ns", "web"),
             uid: Some("1".into()),
             reason: "FrontendConflict",
             message: message.into(),

@@ -30,6 +30,7 @@ const LONGEST_EVENT: usize = 32 << 20;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3);
+const ABSENT_CRD_PAUSE: Duration = Duration::from_secs(5);
 const ABSENT_API_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Watcher {
@@ -125,6 +126,10 @@ impl Watcher {
             self.outage.working(kind, url);
             return self.do_without(progress).await;
         }
+        if kind.is_custom() && self.is_undefined(code, via).await {
+            self.outage.working(kind, url);
+            return self.await_definition(progress).await;
+        }
         // The version is too old for the server, or (after a restore) too new.
         if matches!(code, Some(410 | 504)) {
             progress.version = None;
@@ -153,6 +158,35 @@ impl Watcher {
         }
     }
 
+    /// A role may leave out what the cluster lacks. But policies that exist and cannot be read
+    /// must not pass for none.
+    async fn is_undefined(&self, code: Option<u16>, via: &Connection) -> bool {
+        let discovery = Request::get(format!("/apis/{}", self.kind.api_version()));
+        code == Some(404)
+            || code == Some(403)
+                && matches!(
+                    timeout(PAGE_TIMEOUT, via.send(discovery, Vec::new())).await,
+                    Ok(Err(Failure::Refused { code: 404, .. }))
+                )
+    }
+
+    /// Does without a kind whose CRD is not installed. Returns when to look again.
+    async fn await_definition(&self, progress: &mut Progress) -> Duration {
+        (progress.version, progress.failures) = (None, 0);
+        progress.absences = progress.absences.saturating_add(1);
+        // Policies that were there are not dropped on one server's word.
+        let enough = if progress.has_listed { 3 } else { 1 };
+        if progress.absences == enough {
+            tracing::debug!("the cluster does not define {}", self.kind);
+            self.send(Update::none_of(self.kind)).await;
+        }
+        match self.kind {
+            _ if progress.absences < enough => LONGEST_PAUSE,
+            Kind::ClusterNetworkPolicy => ABSENT_CRD_PAUSE,
+            _ => ABSENT_CRD_PAUSE * 4,
+        }
+    }
+
     /// Lets the agent start with none of this kind. Returns when to look again.
     async fn do_without(&self, progress: &mut Progress) -> Duration {
         progress.absences = progress.absences.saturating_add(1);
@@ -173,7 +207,7 @@ impl Watcher {
     async fn follow(&self, via: &Connection, progress: &mut Progress) -> Result<(), Failure> {
         if progress.version.is_none() {
             progress.version = Some(self.list(via).await?);
-            progress.has_listed = true;
+            (progress.has_listed, progress.absences) = (true, 0);
         }
         let seconds = fastrand::u64(WATCH_SECONDS);
         let patience = Duration::from_secs(seconds) + WATCH_SLACK;
@@ -184,8 +218,8 @@ impl Watcher {
     /// Sends the whole list or nothing, and returns its version.
     async fn list(&self, via: &Connection) -> Result<String, Failure> {
         let (mut objects, mut unreadable) = (Vec::new(), Vec::new());
-        // A page is held whole, and Nodes are large.
-        let limit = if self.kind == Kind::Node {
+        // A page is held whole, and Nodes and Pods are large.
+        let limit = if matches!(self.kind, Kind::Node | Kind::Pod) {
             "100"
         } else {
             "500"
@@ -323,6 +357,18 @@ impl Watcher {
             Kind::EndpointSlice => "/apis/discovery.k8s.io/v1/endpointslices",
             Kind::Node => "/api/v1/nodes",
             Kind::ServiceCidr => "/apis/networking.k8s.io/v1/servicecidrs",
+            Kind::Pod => "/api/v1/pods",
+            Kind::Namespace => "/api/v1/namespaces",
+            Kind::NetworkPolicy => "/apis/networking.k8s.io/v1/networkpolicies",
+            Kind::ClusterNetworkPolicy => {
+                "/apis/policy.networking.k8s.io/v1alpha2/clusternetworkpolicies"
+            }
+            Kind::AdminNetworkPolicy => {
+                "/apis/policy.networking.k8s.io/v1alpha1/adminnetworkpolicies"
+            }
+            Kind::BaselineAdminNetworkPolicy => {
+                "/apis/policy.networking.k8s.io/v1alpha1/baselineadminnetworkpolicies"
+            }
         };
         let selector = self.selector.iter().map(|(name, value)| (*name, &**value));
         let given = query.iter().copied().filter(|(_, value)| !value.is_empty());

@@ -1,0 +1,119 @@
+//! Pods' entries in the locals table, which both their wiring and their policy write.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use fairlead_abi::{Address, Local, LocalFlags, Revision, RuleListId};
+
+use crate::{Result, Table};
+
+/// Policy's part of an entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Binding {
+    pub ingress: RuleListId,
+    pub egress: RuleListId,
+    pub revision: Revision,
+    pub audit: bool,
+}
+
+impl Binding {
+    const CLOSED: Self = Self {
+        ingress: RuleListId::CLOSED,
+        egress: RuleListId::CLOSED,
+        revision: Revision(0),
+        audit: false,
+    };
+
+    fn of(local: Local) -> Self {
+        Self {
+            ingress: local.ingress_rules,
+            egress: local.egress_rules,
+            revision: local.revision,
+            audit: local.flags.has(LocalFlags::AUDIT),
+        }
+    }
+
+    fn over(self, local: Local) -> Local {
+        Local {
+            ingress_rules: self.ingress,
+            egress_rules: self.egress,
+            revision: self.revision,
+            flags: local.flags.with(LocalFlags::AUDIT, self.audit),
+            ..local
+        }
+    }
+}
+
+/// Clones take turns, so that neither writer undoes the other.
+#[derive(Clone, Debug)]
+pub struct PodEntries {
+    locals: Table<Address, Local>,
+    bindings: Arc<Mutex<HashMap<IpAddr, Binding>>>,
+}
+
+impl PodEntries {
+    pub(crate) fn new(locals: Table<Address, Local>) -> Self {
+        Self {
+            locals,
+            bindings: Arc::default(),
+        }
+    }
+
+    /// Writes a pod's wiring, and returns whether that was a change. Until policy has spoken for
+    /// the address, a pod keeps the rules that it has, and a new one is closed.
+    pub fn wire(&self, ip: IpAddr, wiring: Local) -> Result<bool> {
+        let bindings = self.bindings();
+        let old = self.locals.get(&ip.into())?;
+        let kept = old
+            .filter(|old| old.device == wiring.device)
+            .map(Binding::of);
+        let new = bindings
+            .get(&ip)
+            .copied()
+            .or(kept)
+            .unwrap_or(Binding::CLOSED)
+            .over(wiring);
+        if old != Some(new) {
+            self.locals.insert(&ip.into(), &new)?;
+        }
+        Ok(old != Some(new))
+    }
+
+    pub fn remove(&self, ip: IpAddr) -> Result<()> {
+        let mut bindings = self.bindings();
+        bindings.remove(&ip);
+        self.locals.remove(&ip.into()).map(drop)
+    }
+
+    /// Returns whether there was an entry to change. If not, [`Self::wire`] will apply it.
+    pub(super) fn bind(&self, ip: IpAddr, binding: Binding) -> Result<bool> {
+        let mut bindings = self.bindings();
+        bindings.insert(ip, binding);
+        match self.locals.get(&ip.into())? {
+            Some(old) if old.flags.has(LocalFlags::POD) && Binding::of(old) != binding => self
+                .locals
+                .insert(&ip.into(), &binding.over(old))
+                .map(|()| true),
+            _ => Ok(false),
+        }
+    }
+
+    pub(super) fn unbind(&self, ip: IpAddr) {
+        self.bindings().remove(&ip);
+    }
+
+    pub(super) fn lists_in_use(&self) -> Result<Vec<RuleListId>> {
+        let lists = |(_, local): (_, Local)| [local.ingress_rules, local.egress_rules];
+        let entries: Result<Vec<_>> = self
+            .locals
+            .entries()
+            .map(|entry| entry.map(lists))
+            .collect();
+        entries.map(Vec::into_flattened)
+    }
+
+    fn bindings(&self) -> MutexGuard<'_, HashMap<IpAddr, Binding>> {
+        self.bindings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

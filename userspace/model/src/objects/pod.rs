@@ -1,0 +1,222 @@
+//! Pods and Namespaces, as far as policy looks at them.
+
+use std::hash::{Hash, Hasher};
+use std::net::IpAddr;
+
+use fairlead_abi::Protocol;
+use serde::Deserialize;
+use siphasher::sip::SipHasher13;
+
+use super::intern::{Interned, Pool};
+use super::labels::{LabelSet, NAMESPACE_NAME};
+use super::wire::{List, Metadata, Reader, or_default};
+use super::{Name, ObjectKey, Skipped};
+
+/// As a label or an annotation of a Namespace, with the value `audit`.
+pub const POLICY_MODE: &str = "fairlead/policy-mode";
+
+/// All that a policy can tell pods apart by. Replicas share one.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Traits {
+    pub namespace: Name,
+    pub labels: LabelSet,
+    pub ports: Box<[NamedPort]>,
+}
+
+pub type Profile = Interned<Traits>;
+
+impl Traits {
+    /// A pod without labels or ports.
+    pub fn bare(namespace: Name) -> Profile {
+        let (labels, ports) = Default::default();
+        Self {
+            namespace,
+            labels,
+            ports,
+        }
+        .intern()
+    }
+
+    fn intern(self) -> Profile {
+        static PROFILES: Pool<Traits> = Pool::new();
+        PROFILES.intern(self)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NamedPort {
+    pub name: Name,
+    pub protocol: Protocol,
+    pub number: u16,
+}
+
+/// A digest of a pod's UID, which tells it from an earlier pod of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PodUid(u64);
+
+impl PodUid {
+    pub fn of(uid: &str) -> Self {
+        let mut hasher = SipHasher13::new();
+        uid.hash(&mut hasher);
+        Self(hasher.finish())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(from = "WirePod")]
+pub struct Pod {
+    pub name: Name,
+    pub uid: Option<PodUid>,
+    pub profile: Profile,
+    /// None for a pod on the host's network, and for one that has ended: a newer one may hold them.
+    pub addresses: Box<[IpAddr]>,
+    /// In seconds since 1970.
+    pub created: i64,
+    pub terminating: bool,
+    pub skipped: Skipped,
+}
+
+impl Pod {
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey {
+            namespace: self.profile.namespace.clone(),
+            name: self.name.clone(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct WirePod {
+    metadata: Metadata<LabelSet>,
+    #[serde(default, deserialize_with = "or_default")]
+    spec: PodSpec,
+    #[serde(default, deserialize_with = "or_default")]
+    status: PodStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PodSpec {
+    host_network: Option<bool>,
+    containers: List<Container>,
+    init_containers: List<Container>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Container {
+    ports: List<ContainerPort>,
+    restart_policy: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ContainerPort {
+    name: Option<Name>,
+    container_port: Option<i64>,
+    protocol: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct PodStatus {
+    phase: Option<String>,
+    #[serde(rename = "podIP")]
+    pod_ip: Option<String>,
+    #[serde(rename = "podIPs")]
+    pod_ips: List<PodIp>,
+}
+
+#[derive(Deserialize)]
+struct PodIp {
+    ip: Option<String>,
+}
+
+impl From<WirePod> for Pod {
+    fn from(
+        WirePod {
+            metadata,
+            spec,
+            status,
+        }: WirePod,
+    ) -> Self {
+        let mut reader = Reader::default();
+        let sidecars = (spec.init_containers.into_iter().flatten())
+            .filter(|container| container.restart_policy.as_deref() == Some("Always"));
+        let ports = (spec.containers.into_iter().flatten().chain(sidecars))
+            .flat_map(|container| container.ports.unwrap_or_default())
+            .filter_map(|port| {
+                Some(NamedPort {
+                    name: port.name.filter(|name| !name.is_empty())?,
+                    protocol: reader.protocol("ports.protocol", port.protocol.as_deref())?,
+                    number: reader.port("ports.containerPort", port.container_port)?,
+                })
+            })
+            .collect();
+        let has_none = spec.host_network == Some(true)
+            || matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
+        let texts = status.pod_ips.into_iter().flatten().map(|entry| entry.ip);
+        let mut addresses: Vec<_> = (texts.chain([status.pod_ip]).flatten())
+            .filter(|text| !has_none && !text.is_empty())
+            .filter_map(|text| reader.ip("status.podIPs", &text))
+            .collect();
+        addresses.sort_unstable();
+        addresses.dedup();
+        let created = reader.time("creationTimestamp", metadata.creation_timestamp.as_deref());
+        let ObjectKey { namespace, name } = metadata.namespaced_key();
+        let labels = metadata.labels;
+        Self {
+            name,
+            uid: (metadata.annotations.mirror_of.or(metadata.uid)).map(|uid| PodUid::of(&uid)),
+            profile: Traits {
+                namespace,
+                labels,
+                ports,
+            }
+            .intern(),
+            addresses: addresses.as_slice().into(),
+            created: created.map_or(0, |time| time.as_second()),
+            terminating: metadata.deletion_timestamp.is_some(),
+            skipped: reader.finish(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(from = "WireNamespace")]
+pub struct Namespace {
+    pub name: Name,
+    pub labels: LabelSet,
+    /// What policy denies its pods is reported and let through.
+    pub audit: bool,
+}
+
+impl Namespace {
+    /// A namespace with only the label that all have.
+    pub fn bare(name: Name) -> Self {
+        let labels = LabelSet::default().with(NAMESPACE_NAME, &name);
+        Self {
+            name,
+            labels,
+            audit: false,
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct WireNamespace {
+    metadata: Metadata<LabelSet>,
+}
+
+impl From<WireNamespace> for Namespace {
+    fn from(WireNamespace { metadata }: WireNamespace) -> Self {
+        let modes = [
+            metadata.labels.get(POLICY_MODE),
+            metadata.annotations.policy_mode.as_deref(),
+        ];
+        Self {
+            audit: modes.contains(&Some("audit")),
+            labels: metadata.labels.with(NAMESPACE_NAME, &metadata.name),
+            name: metadata.name,
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! Policies of every kind, in one form.
+//!
+//! Any policy that has a name can be read. A part that makes no sense is replaced by whatever
+//! allows the least, and described in `faults`.
+
+mod cluster;
+mod display;
+mod network;
+
+use fairlead_abi::Protocol;
+use ipnet::IpNet;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use super::labels::Selector;
+use super::pod::{Namespace, Traits};
+use super::{Kind, Name, ObjectKey};
+use crate::address::parse_cidr;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PolicyId {
+    pub key: ObjectKey,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub id: PolicyId,
+    pub uid: Option<Box<str>>,
+    pub tier: Tier,
+    /// Lower goes first.
+    pub priority: u16,
+    pub subject: PodSelector,
+    /// None if the policy says nothing about this direction.
+    pub ingress: Option<Vec<PolicyRule>>,
+    pub egress: Option<Vec<PolicyRule>>,
+    pub faults: Vec<Fault>,
+}
+
+/// In the order of evaluation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Tier {
+    Admin,
+    NetworkPolicy,
+    Baseline,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Direction {
+    Ingress,
+    Egress,
+}
+
+impl Direction {
+    pub const BOTH: [Self; 2] = [Self::Ingress, Self::Egress];
+}
+
+/// Matches what one of its peers and one of its ports match, so nothing if either list is empty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PolicyRule {
+    pub name: Option<Name>,
+    pub action: PolicyAction,
+    pub peers: Vec<PolicyPeer>,
+    pub ports: Vec<PolicyPort>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum PolicyAction {
+    #[serde(alias = "Allow")]
+    Accept,
+    Deny,
+    /// Leaves the tier.
+    Pass,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PolicyPeer {
+    Anyone,
+    Pods(PodSelector),
+    Nodes(Selector),
+    Block(Block),
+}
+
+/// The default matches every pod.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PodSelector {
+    pub namespaces: Selector,
+    pub pods: Selector,
+}
+
+impl PodSelector {
+    pub fn matches(&self, pod: &Traits, namespace: &Namespace) -> bool {
+        self.pods.matches(&pod.labels) && self.namespaces.matches(&namespace.labels)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Block {
+    pub cidr: IpNet,
+    pub except: Box<[IpNet]>,
+}
+
+impl Block {
+    pub fn contains(&self, ip: std::net::IpAddr) -> bool {
+        self.cidr.contains(&ip) && !self.except.iter().any(|except| except.contains(&ip))
+    }
+
+    fn parse(cidr: &str, except: &[String]) -> Result<Self, String> {
+        let parse = |text: &str| parse_cidr(text).ok_or_else(|| format!("{text} is not a CIDR"));
+        Ok(Self {
+            cidr: parse(cidr)?,
+            except: except
+                .iter()
+                .map(|text| parse(text))
+                .collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PolicyPort {
+    Range(PortRange),
+    Named(PortName),
+}
+
+/// A container port of the destination pod.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct PortName {
+    pub name: Name,
+    /// `ANY` if the pod's own choice counts.
+    pub protocol: Protocol,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PortRange {
+    pub protocol: Protocol,
+    pub first: u16,
+    pub last: u16,
+}
+
+impl PortRange {
+    /// Also the protocols that have no ports.
+    pub const EVERYTHING: Self = Self::all_of(Protocol::ANY);
+
+    pub const fn all_of(protocol: Protocol) -> Self {
+        Self {
+            protocol,
+            first: 0,
+            last: u16::MAX,
+        }
+    }
+
+    fn checked(protocol: Protocol, first: u16, last: u16) -> Result<PolicyPort, String> {
+        if first == 0 || last < first {
+            return Err(format!("{first} to {last} is not a range of ports"));
+        }
+        Ok(PolicyPort::Range(Self {
+            protocol,
+            first,
+            last,
+        }))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    /// For an Event.
+    pub reason: &'static str,
+    /// Says what is enforced instead. The object's own text is escaped.
+    pub message: String,
+}
+
+impl Policy {
+    pub fn rules(&self, direction: Direction) -> Option<&[PolicyRule]> {
+        match direction {
+            Direction::Ingress => self.ingress.as_deref(),
+            Direction::Egress => self.egress.as_deref(),
+        }
+    }
+
+    pub(super) fn decode<'de, D: Deserializer<'de>>(kind: Kind, from: D) -> Result<Self, D::Error> {
+        let WirePolicy { metadata, spec } = WirePolicy::deserialize(from)?;
+        Ok(match kind {
+            Kind::NetworkPolicy => network::read(metadata, &spec),
+            _ => cluster::read(kind, metadata, &spec),
+        })
+    }
+}
+
+#[derive(Deserialize)]
+struct WirePolicy {
+    metadata: Identity,
+    #[serde(default)]
+    spec: Value,
+}
+
+/// No more of the metadata than is needed, so that a fault in the rest cannot hide the policy.
+#[derive(Deserialize)]
+struct Identity {
+    name: Name,
+    namespace: Option<Name>,
+    uid: Option<Box<str>>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+enum WireProtocol {
+    #[default]
+    #[serde(alias = "")]
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+fn protocol(wire: Option<WireProtocol>) -> Protocol {
+    match wire.unwrap_or_default() {
+        WireProtocol::Tcp => Protocol::TCP,
+        WireProtocol::Udp => Protocol::UDP,
+        WireProtocol::Sctp => Protocol::SCTP,
+    }
+}
+
+fn parse<'de, T: Deserialize<'de>>(value: &'de Value) -> Result<T, String> {
+    T::deserialize(value).map_err(|error| error.to_string())
+}
+
+/// The entries of a list that may be absent.
+fn entries(value: &Value) -> Result<&[Value], String> {
+    match value {
+        Value::Null => Ok(&[]),
+        Value::Array(entries) => Ok(entries),
+        _ => Err("it is not a list".into()),
+    }
+}
+
+#[derive(Default)]
+struct Faults(Vec<Fault>);
+
+impl Faults {
+    const MOST: usize = 8;
+
+    /// Notes a failure, with what follows from it.
+    fn check<T>(&mut self, field: &str, so: &str, outcome: Result<T, String>) -> Option<T> {
+        let note = |cause: String| {
+            let cause = cause.escape_debug().to_string().replace("\\\"", "\"");
+            self.add(
+                "InvalidPolicy",
+                format!("{field} cannot be read, so {so}: {cause:.200}"),
+            );
+        };
+        outcome.map_err(note).ok()
+    }
+
+    fn add(&mut self, reason: &'static str, message: String) {
+        if self.0.len() < Self::MOST {
+            self.0.push(Fault { reason, message });
+        }
+    }
+}

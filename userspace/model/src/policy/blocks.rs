@@ -1,0 +1,48 @@
+//! A union of CIDRs with exceptions, as prefixes of which the longest decides.
+
+use std::collections::{BTreeMap, HashSet};
+use std::iter::successors;
+
+use ipnet::{IpNet, Ipv4Net};
+
+use super::sets::Membership;
+use crate::objects::Block;
+
+/// The blocks that start at one prefix, and those that except it.
+#[derive(Default)]
+struct Mentions {
+    holding: Vec<u32>,
+    excepting: Vec<u32>,
+}
+
+/// An exception is no denial: another block may hold the same addresses. Entries that are no
+/// members come first, so that a set that is only partly written never holds too much.
+pub fn union(blocks: &[Block]) -> Vec<(IpNet, Membership)> {
+    let mut prefixes = BTreeMap::<IpNet, Mentions>::new();
+    // In the kernel IPv4 sits inside IPv6, and it must not inherit from `::/0`.
+    prefixes.entry(Ipv4Net::default().into()).or_default();
+    for (position, block) in (0..).zip(blocks) {
+        prefixes
+            .entry(block.cidr)
+            .or_default()
+            .holding
+            .push(position);
+        for &except in &block.except {
+            prefixes.entry(except).or_default().excepting.push(position);
+        }
+    }
+    let mut entries = Vec::from_iter(prefixes.keys().map(|&prefix| {
+        let around = successors(Some(prefix), IpNet::supernet);
+        let around = Vec::from_iter(around.filter_map(|outer| prefixes.get(&outer)));
+        let excepting = HashSet::<_>::from_iter(around.iter().flat_map(|it| &it.excepting));
+        let first_of = |it: &&Mentions| {
+            it.holding
+                .iter()
+                .find(|it| !excepting.contains(it))
+                .copied()
+        };
+        (prefix, around.iter().filter_map(first_of).min())
+    }));
+    entries.sort_by_key(|(_, membership)| membership.is_some());
+    entries
+}

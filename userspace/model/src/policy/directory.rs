@@ -1,0 +1,270 @@
+//! Who is behind each address of the cluster.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use crate::network::gateway_of;
+use crate::objects::{Name, Namespace, Node, ObjectKey, Pod, PodSelector, Profile};
+
+/// What selectors can see of an address.
+#[derive(Clone, Default, PartialEq)]
+pub struct Holder {
+    /// None also while the pod's labels, or its namespace's, are not known.
+    pub pod: Option<(Profile, Arc<Namespace>)>,
+    /// The nodes that list the address, or that use it as their pods' gateway.
+    pub nodes: Vec<Arc<Node>>,
+}
+
+#[derive(Default)]
+pub struct Directory {
+    /// A namespace without an object is taken to have no labels of its own.
+    implies_namespaces: bool,
+    namespaces: HashMap<Name, Arc<Namespace>>,
+    nodes: HashMap<Name, Arc<Node>>,
+    node_addresses: HashMap<IpAddr, Vec<Arc<Node>>>,
+    pods: HashMap<ObjectKey, Arc<Pod>>,
+    /// The pod with the best claim to each address, and the others that still show it.
+    claims: HashMap<IpAddr, Arc<Pod>>,
+    weaker_claims: HashMap<IpAddr, Vec<Arc<Pod>>>,
+    /// This node gave these addresses out itself, so what Pod objects say of them does not count.
+    local: HashMap<IpAddr, Option<Profile>>,
+    /// Pods' addresses by namespace and profile, so that a selector is tried once for all replicas.
+    residents: HashMap<Name, HashMap<Profile, HashSet<IpAddr>>>,
+    /// What changed addresses were before. None while nobody asks.
+    journal: Option<HashMap<IpAddr, Holder>>,
+}
+
+impl Directory {
+    pub fn new(implies_namespaces: bool) -> Self {
+        Self {
+            implies_namespaces,
+            ..Self::default()
+        }
+    }
+
+    pub fn pods(&self) -> &HashMap<ObjectKey, Arc<Pod>> {
+        &self.pods
+    }
+
+    pub fn namespace_names(&self) -> impl Iterator<Item = &Name> {
+        self.namespaces.keys()
+    }
+
+    pub fn node_names(&self) -> impl Iterator<Item = &Name> {
+        self.nodes.keys()
+    }
+
+    pub fn claimant(&self, ip: IpAddr) -> Option<&Arc<Pod>> {
+        self.claims.get(&ip)
+    }
+
+    pub fn namespace(&self, name: &Name) -> Option<Arc<Namespace>> {
+        let implied = || {
+            self.implies_namespaces
+                .then(|| Arc::new(Namespace::bare(name.clone())))
+        };
+        self.namespaces.get(name).cloned().or_else(implied)
+    }
+
+    pub fn holder(&self, ip: IpAddr) -> Holder {
+        let with_namespace = |it: &Profile| Some((it.clone(), self.namespace(&it.namespace)?));
+        Holder {
+            pod: self.profile(ip).and_then(with_namespace),
+            nodes: self.node_addresses.get(&ip).cloned().unwrap_or_default(),
+        }
+    }
+
+    /// The profiles that match, each with its addresses.
+    pub fn select<'a>(
+        &'a self,
+        selector: &'a PodSelector,
+    ) -> impl Iterator<Item = (&'a Profile, &'a HashSet<IpAddr>)> {
+        let matches = |name| match self.namespaces.get(name) {
+            Some(known) => selector.namespaces.matches(&known.labels),
+            None => self
+                .namespace(name)
+                .is_some_and(|it| selector.namespaces.matches(&it.labels)),
+        };
+        (self.residents.iter())
+            .filter(move |(name, _)| matches(*name))
+            .flat_map(|(_, profiles)| profiles)
+            .filter(|(profile, _)| selector.pods.matches(&profile.labels))
+    }
+
+    pub fn node_addresses(&self) -> impl Iterator<Item = (IpAddr, &[Arc<Node>])> {
+        self.node_addresses
+            .iter()
+            .map(|(&ip, nodes)| (ip, &**nodes))
+    }
+
+    /// The addresses that changed since the journal was started, as they were then. Stops it.
+    pub fn take_journal(&mut self) -> HashMap<IpAddr, Holder> {
+        self.journal.take().unwrap_or_default()
+    }
+
+    pub fn start_journal(&mut self) {
+        self.journal = Some(HashMap::new());
+    }
+
+    /// Returns whether anything changed.
+    pub fn set_namespace(&mut self, name: &Name, new: Option<Arc<Namespace>>) -> bool {
+        if self.namespaces.get(name) == new.as_ref() {
+            return false;
+        }
+        let profiles = self
+            .residents
+            .get(name)
+            .into_iter()
+            .flat_map(HashMap::values);
+        for ip in Vec::from_iter(profiles.flatten().copied()) {
+            self.note(ip);
+        }
+        match new {
+            Some(new) => self.namespaces.insert(name.clone(), new),
+            None => self.namespaces.remove(name),
+        };
+        true
+    }
+
+    pub fn set_node(&mut self, name: &Name, new: Option<Arc<Node>>) {
+        if self.nodes.get(name) == new.as_ref() {
+            return;
+        }
+        let addresses = |node: &Node| {
+            let gateways = node.pod_cidrs.iter().map(|&range| gateway_of(range));
+            HashSet::<IpAddr>::from_iter(gateways.chain(node.addresses.iter().copied()))
+        };
+        for ip in self
+            .nodes
+            .remove(name)
+            .iter()
+            .flat_map(|old| addresses(old))
+        {
+            self.note(ip);
+            remove_from(&mut self.node_addresses, ip, |node| node.name == *name);
+        }
+        let Some(new) = new else { return };
+        for ip in addresses(&new) {
+            self.note(ip);
+            self.node_addresses.entry(ip).or_default().push(new.clone());
+        }
+        self.nodes.insert(name.clone(), new);
+    }
+
+    /// Returns whether anything changed.
+    pub fn set_pod(&mut self, key: &ObjectKey, new: Option<Arc<Pod>>) -> bool {
+        if self.pods.get(key) == new.as_ref() {
+            return false;
+        }
+        if let Some(old) = self.pods.remove(key) {
+            for &ip in &old.addresses {
+                self.change(ip, |this| this.withdraw(ip, &old));
+            }
+        }
+        if let Some(new) = new {
+            for &ip in &new.addresses {
+                self.change(ip, |this| this.claim(ip, new.clone()));
+            }
+            self.pods.insert(new.key(), new);
+        }
+        true
+    }
+
+    pub fn set_local(&mut self, ip: IpAddr, profile: Option<Profile>) {
+        self.change(ip, |this| drop(this.local.insert(ip, profile)));
+    }
+
+    pub fn remove_local(&mut self, ip: IpAddr) {
+        self.change(ip, |this| drop(this.local.remove(&ip)));
+    }
+
+    fn profile(&self, ip: IpAddr) -> Option<&Profile> {
+        match self.local.get(&ip) {
+            Some(local) => local.as_ref(),
+            None => self.claims.get(&ip).map(|pod| &pod.profile),
+        }
+    }
+
+    /// An address is given out again before the last holder's object is gone.
+    fn claim(&mut self, ip: IpAddr, pod: Arc<Pod>) {
+        match self.claims.entry(ip) {
+            Entry::Vacant(free) => drop(free.insert(pod)),
+            Entry::Occupied(mut held) => {
+                let rank = |pod: &Pod| (!pod.terminating, pod.created, pod.key());
+                let weaker = if rank(&pod) > rank(held.get()) {
+                    held.insert(pod)
+                } else {
+                    pod
+                };
+                self.weaker_claims.entry(ip).or_default().push(weaker);
+            }
+        }
+    }
+
+    fn withdraw(&mut self, ip: IpAddr, pod: &Arc<Pod>) {
+        let weaker = self.weaker_claims.remove(&ip).unwrap_or_default();
+        for other in self.claims.remove(&ip).into_iter().chain(weaker) {
+            if !Arc::ptr_eq(&other, pod) {
+                self.claim(ip, other);
+            }
+        }
+    }
+
+    fn change(&mut self, ip: IpAddr, change: impl FnOnce(&mut Self)) {
+        self.note(ip);
+        let before = self.profile(ip).cloned();
+        change(self);
+        let after = self.profile(ip).cloned();
+        if before == after {
+            return;
+        }
+        if let Some(before) = before {
+            self.move_out(ip, &before);
+        }
+        if let Some(after) = after {
+            let profiles = self.residents.entry(after.namespace.clone()).or_default();
+            profiles.entry(after).or_default().insert(ip);
+        }
+    }
+
+    fn move_out(&mut self, ip: IpAddr, profile: &Profile) {
+        let Some(profiles) = self.residents.get_mut(&profile.namespace) else {
+            return;
+        };
+        if profiles
+            .get_mut(profile)
+            .is_some_and(|ips| ips.remove(&ip) && ips.is_empty())
+        {
+            profiles.remove(profile);
+        }
+        if profiles.is_empty() {
+            self.residents.remove(&profile.namespace);
+        }
+    }
+
+    fn note(&mut self, ip: IpAddr) {
+        if self
+            .journal
+            .as_ref()
+            .is_some_and(|journal| !journal.contains_key(&ip))
+        {
+            let holder = self.holder(ip);
+            self.journal.get_or_insert_default().insert(ip, holder);
+        }
+    }
+}
+
+pub fn remove_from<K: Eq + std::hash::Hash, V>(
+    lists: &mut HashMap<K, Vec<V>>,
+    key: K,
+    is_gone: impl Fn(&V) -> bool,
+) {
+    if let Entry::Occupied(mut list) = lists.entry(key) {
+        list.get_mut().retain(|value| !is_gone(value));
+        if list.get().is_empty() {
+            list.remove();
+        }
+    }
+}
