@@ -12,6 +12,7 @@ mod migration;
 mod network;
 mod old_kernel;
 mod packets;
+mod policy;
 mod reconcile;
 mod scenarios;
 mod semantics;

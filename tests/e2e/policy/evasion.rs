@@ -1,0 +1,214 @@
+//! A pod that policy denies finds no other way in.
+
+use std::net::{SocketAddr, UdpSocket};
+
+use fairlead_lab::rig::{Frame, Segment, TUNNEL_PORT};
+use fairlead_lab::{Family, Host, Lab, Outcome, POD_PORT, Pod, Protocol, in_parallel, wait_until};
+use serde_json::{Value, json};
+use socket2::{Domain, Socket, Type};
+
+use super::{friends_only, pod_as, wait_until_closed, wait_until_open};
+
+const HOST_PORT: u16 = 9000;
+
+struct Scene<'a> {
+    lab: &'a Lab,
+    server: Pod,
+    /// On the other node.
+    friend: Pod,
+    /// Beside the server, and beside the friend.
+    strangers: [Pod; 2],
+}
+
+#[test]
+fn a_denied_pod_cannot_get_round_policy() {
+    let lab = Lab::builder().flags(&["--routing=vxlan"]).start();
+    let mapping = json!({"hostPort": HOST_PORT, "containerPort": POD_PORT, "protocol": "udp"});
+    let config = json!({"runtimeConfig": {"portMappings": [mapping]}});
+    let scene = Scene {
+        lab: &lab,
+        server: lab.node(0).sandbox("server").with_config(config).add(),
+        friend: pod_as(&lab, 1, "friend", "friend"),
+        strangers: [0, 1].map(|node| pod_as(&lab, node, &format!("stranger{node}"), "none")),
+    };
+    lab.apply_object(&scene.server.object(json!({"role": "server"})));
+    lab.apply_object(&friends_only());
+    wait_until_closed(&lab, &scene.strangers[0], &scene.server);
+    wait_until_open(&lab, &scene.friend, &scene.server);
+    for family in Family::BOTH {
+        scene.by_forged_source(family);
+        scene.by_fragments(family);
+        scene.by_the_tunnel(family);
+        scene.with_an_empty_neighbour_cache(family);
+    }
+    scene.by_extension_header();
+    scene.by_node_port_and_host_port();
+}
+
+fn send(from: &Host, source: Option<SocketAddr>, to: SocketAddr, payload: &[u8]) {
+    from.enter(|| {
+        let socket = Socket::new(Domain::for_address(to), Type::DGRAM, None).unwrap();
+        if let Some(source) = source {
+            match source {
+                SocketAddr::V4(_) => socket.set_ip_transparent_v4(true).unwrap(),
+                SocketAddr::V6(_) => socket.set_freebind_v6(true).unwrap(),
+            }
+            socket.bind(&source.into()).unwrap();
+        }
+        UdpSocket::from(socket).send_to(payload, to).unwrap();
+    });
+}
+
+impl Scene<'_> {
+    fn target(&self, family: Family) -> SocketAddr {
+        self.server.address(family, POD_PORT)
+    }
+
+    /// The friend's datagram comes after whatever `attempt` sent, and must be the only one.
+    #[track_caller]
+    fn assert_nothing_arrives(&self, family: Family, attempt: impl Fn(&Pod)) {
+        let before = self.server.server().datagrams();
+        self.strangers.iter().for_each(attempt);
+        self.friend.request(Protocol::Udp, self.target(family));
+        assert_eq!(self.server.server().datagrams(), before + 1);
+    }
+
+    fn by_forged_source(&self, family: Family) {
+        let open = self.friend.connect(Protocol::Udp, self.target(family));
+        open.greet().unwrap();
+        let node = self.lab.node(0);
+        let sources = [
+            self.friend.address(family, 0),
+            open.local_address(),
+            node.address(family, 0),
+            SocketAddr::new(node.gateway(family), 0),
+            self.server.address(family, 0),
+        ];
+        self.assert_nothing_arrives(family, |stranger| {
+            for source in sources {
+                send(stranger, Some(source), self.target(family), b"forged");
+            }
+        });
+    }
+
+    fn by_fragments(&self, family: Family) {
+        self.assert_nothing_arrives(family, |it| send(it, None, self.target(family), &[0; 4000]));
+        self.friend
+            .connect(Protocol::Udp, self.target(family))
+            .exchange(4000)
+            .unwrap();
+    }
+
+    fn by_the_tunnel(&self, family: Family) {
+        let node = self.lab.node(0);
+        let links: Value =
+            serde_json::from_str(&node.run("ip -j -d link show fairlead-vxlan")).unwrap();
+        let network = links[0]["linkinfo"]["info_data"]["id"].as_u64().unwrap() as u32;
+        let mac = super::reference::text(&links[0]["address"]).split(':');
+        let Frame(mut inner) = Frame::new(
+            self.friend.address(family, 4000),
+            self.target(family),
+            Segment::Udp,
+        );
+        inner.splice(..6, mac.map(|byte| u8::from_str_radix(byte, 16).unwrap()));
+        let packet = [&[8, 0, 0, 0], &(network << 8).to_be_bytes(), &inner[..]].concat();
+
+        let tunnel = node.address(Family::V4, TUNNEL_PORT);
+        self.assert_nothing_arrives(family, |stranger| {
+            for ip in node
+                .ips()
+                .iter()
+                .copied()
+                .chain(Family::BOTH.map(|it| node.gateway(it)))
+            {
+                send(stranger, None, SocketAddr::new(ip, TUNNEL_PORT), &packet);
+            }
+            send(self.lab.outside(), None, tunnel, &packet);
+        });
+        // From a node the same bytes do arrive.
+        let before = self.server.server().datagrams();
+        send(self.lab.node(1), None, tunnel, &packet);
+        wait_until("a node's packet to come out of the tunnel", || {
+            self.server.server().datagrams() > before
+        });
+    }
+
+    fn with_an_empty_neighbour_cache(&self, family: Family) {
+        let (node, ip) = (self.lab.node(0), self.server.ip(family));
+        node.configure(&format!("neighbour flush to {ip} nud all"));
+        self.server.configure(&format!(
+            "neighbour flush to {} nud all",
+            node.gateway(family)
+        ));
+        self.friend.request(Protocol::Tcp, self.target(family));
+        node.request(Protocol::Tcp, self.target(family));
+    }
+
+    fn by_extension_header(&self) {
+        let with_options = |client: &Pod| {
+            let udp = Frame::new(
+                client.address(Family::V6, 4001),
+                self.target(Family::V6),
+                Segment::Udp,
+            );
+            client.enter(|| {
+                let raw = Some(libc::IPPROTO_RAW.into());
+                let socket = Socket::new(Domain::IPV6, Type::RAW, raw).unwrap();
+                let to = self.server.address(Family::V6, 0).into();
+                socket
+                    .send_to(&udp.with_options().0[fairlead_lab::rig::ETHERNET..], &to)
+                    .unwrap();
+            });
+        };
+        self.assert_nothing_arrives(Family::V6, with_options);
+        let before = self.server.server().datagrams();
+        with_options(&self.friend);
+        wait_until("the friend's packet to arrive", || {
+            self.server.server().datagrams() > before
+        });
+    }
+
+    /// A node that translates the source must not lend the connection its own right to its pods.
+    fn by_node_port_and_host_port(&self) {
+        let service = self
+            .lab
+            .service("server")
+            .backends([&self.server])
+            .exposed();
+        self.lab.apply_service(&service);
+        let mut attempts = Vec::new();
+        for family in Family::BOTH {
+            let mut ways = vec![
+                service.load_balancer_ip(family),
+                self.lab.node(0).address(family, HOST_PORT),
+            ];
+            ways.iter()
+                .for_each(|&way| drop(self.lab.node(0).reach(Protocol::Udp, way)));
+            self.friend.reach(Protocol::Udp, service.cluster_ip(family));
+            ways.extend(
+                self.lab
+                    .nodes()
+                    .iter()
+                    .map(|node| node.address(family, service.node_port())),
+            );
+            let clients = [&*self.strangers[0], &self.strangers[1], self.lab.outside()];
+            attempts.extend(
+                ways.into_iter()
+                    .flat_map(|way| clients.map(|client| (client, way))),
+            );
+        }
+        let before = self.server.server().datagrams();
+        in_parallel(attempts.clone(), |(client, way)| {
+            assert_eq!(
+                client.probe(Protocol::Udp, way),
+                Outcome::Silent,
+                "{} to {way}",
+                client.name()
+            );
+        });
+        assert_eq!(self.server.server().datagrams(), before);
+
+        self.lab.delete_object(&friends_only());
+        in_parallel(attempts, |(client, way)| client.reach(Protocol::Udp, way));
+    }
+}
