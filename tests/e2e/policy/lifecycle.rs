@@ -195,7 +195,7 @@ impl Scene<'_> {
         };
         for place in ["labels", "annotations"] {
             let mut audited = namespace("default", json!({}));
-            audited["metadata"][place] = json!({"fairlead/policy-mode": "audit"});
+            audited["metadata"][place] = json!({"fairlead.io/policy-mode": "audit"});
             lab.apply_object(&audited);
             assert_audits();
             lab.apply_object(&namespace("default", json!({})));

@@ -13,6 +13,7 @@ mod arena;
 mod chart;
 mod crowd;
 mod etcd;
+mod feed;
 mod forwarding;
 mod growth;
 mod kube_proxy;
@@ -20,6 +21,7 @@ mod load;
 mod memory;
 mod per_packet;
 mod pods;
+mod policy;
 mod prober;
 mod report;
 mod row;
@@ -76,6 +78,11 @@ const GROUPS: &[Group] = &[
         name: "growth",
         about: "100,000 Services and 5,000 nodes, against a tenth of that",
         measure: growth::measure,
+    },
+    Group {
+        name: "policy",
+        about: "Network policy: its cost for traffic, and in a large cluster",
+        measure: policy::measure,
     },
 ];
 

@@ -13,7 +13,7 @@ use super::wire::{List, Metadata, Reader, or_default};
 use super::{Name, ObjectKey, Skipped};
 
 /// As a label or an annotation of a Namespace, with the value `audit`.
-pub const POLICY_MODE: &str = "fairlead/policy-mode";
+const POLICY_MODE: &str = "fairlead.io/policy-mode";
 
 /// All that a policy can tell pods apart by. Replicas share one.
 #[derive(Debug, PartialEq, Eq, Hash)]

@@ -63,7 +63,7 @@ pub struct Annotations {
     pub algorithm: Option<Value>,
     #[serde(rename = "fairlead.io/forwarding")]
     pub forwarding: Option<Value>,
-    #[serde(rename = "fairlead/policy-mode")]
+    #[serde(rename = "fairlead.io/policy-mode")]
     pub policy_mode: Option<String>,
     /// The UID under which the kubelet runs a static pod.
     #[serde(rename = "kubernetes.io/config.mirror")]
