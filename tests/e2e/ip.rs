@@ -34,6 +34,10 @@ fn beside_another_cni() {
 
 fn check(builder: Builder) {
     let lab = builder.start();
+    for node in lab.nodes() {
+        // As most firewalls do, this makes the stack reassemble the fragments that cross it.
+        node.nft("table inet firewall { chain forward { type filter hook forward priority 0; ct state invalid drop; }; }");
+    }
     let (client, backend) = (lab.node(0).pod("client"), lab.node(1).pod("backend"));
     let spare = lab
         .service("spare")
@@ -96,7 +100,8 @@ fn send_raw(host: &Host, to: IpAddr, frames: &[Frame]) {
 }
 
 fn bind(host: &Host, address: SocketAddr) -> UdpSocket {
-    let socket = host.enter(|| UdpSocket::bind(address)).unwrap();
+    // A child that another test has just forked holds a closed socket until it execs.
+    let socket = eventually("the port", || host.enter(|| UdpSocket::bind(address)));
     socket.set_read_timeout(Some(deadline())).unwrap();
     socket
 }

@@ -233,6 +233,8 @@ pub struct Fragment {
     pub known: u8,
     pub parked: u16,
     pub seen: Tick,
+    /// The first fragment's, which is as long as any.
+    pub length: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
@@ -252,4 +254,4 @@ pub struct ParkedFragment {
     pub frame: [u8; PARKED_BYTES],
 }
 
-sizes!(FragmentKey = 40, Fragment = 12, ParkedKey = 44);
+sizes!(FragmentKey = 40, Fragment = 16, ParkedKey = 44);

@@ -5,7 +5,7 @@
 /// Array of one [`Settings`](crate::Settings).
 pub const SETTINGS: &str = "settings";
 /// Array of one [`Generation`](crate::Generation). The agent raises it after it removes a pod
-/// or a member, adds or removes a UDP frontend, or changes policy.
+/// or a member, adds or removes a UDP frontend, or changes addresses, ranges or policy.
 pub const GENERATION: &str = "generation";
 /// Hash: [`Address`](crate::Address) to [`Local`](crate::Local).
 pub const LOCALS: &str = "locals";

@@ -154,6 +154,8 @@ flags! {
 pub struct Device {
     /// The translated source for flows that leave here. Where unspecified, the node's primary.
     pub source: FamilyAddresses,
+    /// Where specified, the source instead for flows that a gateway takes out of the cluster.
+    pub outward: FamilyAddresses,
     pub mtu: u16,
     pub flags: DeviceFlags,
 }
@@ -182,4 +184,4 @@ pub struct RangeKey {
     pub address: Address,
 }
 
-sizes!(Settings = 128, Local = 32, Device = 24, RangeKey = 20);
+sizes!(Settings = 128, Local = 32, Device = 44, RangeKey = 20);

@@ -5,7 +5,7 @@ use fairlead_abi::{DropReason, Exit, Flow, FlowFlags, Protocol, Side, Tuple, V4}
 use crate::checksum::Total;
 use crate::packet::{NextHop, Redirect};
 use crate::wire::{Be16, Ipv4, Udp};
-use crate::work::{Headers, Notes};
+use crate::work::{Headers, Notes, Traits};
 use crate::{Hook, Outcome, Packet, Tables, Work, rewrite, route, sctp, tunnel};
 
 const REWRITE_FAILED: Outcome = Outcome::Drop(DropReason::RewriteFailed);
@@ -19,11 +19,15 @@ fn hops<const N: usize, P: Packet>(flow: &Flow<N>) -> u8 {
     )
 }
 
+/// The stack checks the MTU for itself, and a pod takes any length that is put straight into it.
+#[inline(always)]
+fn is_limited<const N: usize, P: Packet>(flow: &Flow<N>) -> bool {
+    flow.exit.leaves_node() || (flow.exit == Exit::POD && !P::HOOK.is_ingress())
+}
+
 #[inline(always)]
 fn is_too_big<const N: usize, P: Packet>(packet: &P, headers: &Headers<N>, flow: &Flow<N>) -> bool {
-    // The stack checks for itself, and a pod takes any length that is put straight into it.
-    let limited = flow.exit.leaves_node() || (flow.exit == Exit::POD && !P::HOOK.is_ingress());
-    if headers.length <= flow.mtu.into() || !limited {
+    if headers.length <= flow.mtu.into() || !is_limited::<N, P>(flow) {
         return false;
     }
     let segment = packet.segment_size();
@@ -110,7 +114,11 @@ pub fn unsettled<const N: usize, P: Packet, T: Tables>(
     if hops != 0 && work.packet.hop_limit() <= 1 {
         return Outcome::Drop(DropReason::HopLimit);
     }
-    let too_big = is_too_big(packet, &work.packet, flow);
+    // All fragments go the same way, or netfilter would wait for ever for the short one.
+    let follows_long = work.packet.traits.has(Traits::LATER_FRAGMENT)
+        && is_limited::<N, P>(flow)
+        && work.fragment.length > flow.mtu.into();
+    let too_big = follows_long || is_too_big(packet, &work.packet, flow);
     // The far end of the tunnel reassembles nothing.
     let is_wrapped = flow.exit == Exit::TUNNEL;
     if too_big && (is_wrapped || !allow_fragmenting(work)) {

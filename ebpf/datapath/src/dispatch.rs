@@ -23,7 +23,7 @@ pub fn process<P: Packet, T: Tables>(
     match packet.ether_type() {
         ETHER_IPV4 => run(packet, tables, &mut scratch.v4),
         ETHER_IPV6 => run(packet, tables, &mut scratch.v6),
-        // The stack would strip a VLAN tag of 0 and take the packet unchecked.
+        // The stack would strip VLAN tags of 0 and take the packet unchecked.
         other if P::HOOK == Hook::FromPod && other != ETHER_ARP => {
             tables::add_one(tables, DROPS, DropReason::NotUnicast as u8);
             Outcome::Drop(DropReason::NotUnicast)
@@ -41,8 +41,11 @@ fn run<const N: usize, P: Packet, T: Tables>(
     if let Err(outcome) = parse::packet(packet, &mut work.packet) {
         work.read_clock(tables);
         work.begin();
+        let evasive = P::HOOK == Hook::FromNetwork && work.packet.traits.has(Traits::OVERLONG);
         return match outcome {
-            Outcome::Drop(_) if must_vouch(packet) => conclude(packet, tables, work, outcome),
+            Outcome::Drop(_) if evasive || must_vouch(packet) => {
+                conclude(packet, tables, work, outcome)
+            }
             _ => Outcome::Pass,
         };
     }

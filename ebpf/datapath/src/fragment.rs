@@ -1,12 +1,13 @@
 //! Only a datagram's first fragment has its ports. It leaves them for the others, and those that
 //! overtake it wait.
 
-use fairlead_abi::{Counter, DropReason, Fragment, FragmentKey, PARKED_BYTES, Port, Protocol, V4};
+use bytemuck::Zeroable;
+use fairlead_abi::{Counter, DropReason, Fragment, FragmentKey, PARKED_BYTES, Protocol, V4};
 
 use crate::dispatch::without_flow;
 use crate::tables::{FRAGMENTS, Insert, PARKED};
-use crate::work::{Step, Traits};
-use crate::{Outcome, Packet, Tables, Work};
+use crate::work::{Step, Traits, ensure};
+use crate::{Hook, Outcome, Packet, Tables, Work, route};
 
 /// As long as the kernel waits for a datagram's fragments.
 const LIFETIME_SECONDS: u32 = 30;
@@ -20,7 +21,7 @@ pub fn identify<const N: usize, P: Packet, T: Tables>(
     tables: &mut T,
     work: &mut Work<N>,
 ) -> Step {
-    let key = &mut work.packet.key;
+    let key = &work.packet.key;
     work.keys.parked.datagram = FragmentKey {
         source: key.tuple.source.widen(),
         destination: key.tuple.destination.widen(),
@@ -29,32 +30,22 @@ pub fn identify<const N: usize, P: Packet, T: Tables>(
         side: key.side,
         reserved: 0,
     };
-    work.fragment = match tables.get(FRAGMENTS, &work.keys.parked.datagram) {
-        Some(fragment) if work.now.since(fragment.seen) <= LIFETIME_SECONDS => *fragment,
-        _ => Fragment {
-            source_port: Port::NONE,
-            destination_port: Port::NONE,
-            protocol: Protocol::ANY,
-            known: 0,
-            parked: 0,
-            seen: work.now,
-        },
-    };
     let is_later = work.packet.traits.has(Traits::LATER_FRAGMENT);
-    if is_later && work.fragment.known != 0 {
-        key.tuple.source_port = work.fragment.source_port;
-        key.tuple.destination_port = work.fragment.destination_port;
-        key.protocol = work.fragment.protocol;
+    if is_later && take_ports(tables, work) {
         return Ok(());
     }
-    if P::HOOK == crate::Hook::FromPod {
+    if P::HOOK == Hook::FromPod {
         // Or a pod could plant ports and fragments for its neighbour's datagrams.
-        let sender = crate::route::pod_at(tables, &key.tuple.source);
-        crate::work::ensure(sender == packet.device(), DropReason::ForgedSource)?;
+        let sender = route::pod_at(tables, &work.packet.key.tuple.source);
+        ensure(sender == packet.device(), DropReason::ForgedSource)?;
     }
     if is_later {
         // The stack sends its fragments in order.
         let waits = P::HOOK.is_ingress() && park(packet, tables, work);
+        // The first may have come on another CPU meanwhile, too early to see this one wait.
+        if take_ports(tables, work) {
+            return Ok(());
+        }
         return Err(if waits {
             Outcome::Held
         } else {
@@ -62,21 +53,17 @@ pub fn identify<const N: usize, P: Packet, T: Tables>(
         });
     }
 
-    let waiting = work.fragment.parked;
-    work.fragment = Fragment {
-        source_port: key.tuple.source_port,
-        destination_port: key.tuple.destination_port,
-        protocol: key.protocol,
-        known: 1,
-        parked: 0,
-        seen: work.now,
+    let Some(record) = record(tables, work) else {
+        return Ok(());
     };
-    tables.insert(
-        FRAGMENTS,
-        &work.keys.parked.datagram,
-        &work.fragment,
-        Insert::OrReplace,
-    );
+    let key = &work.packet.key;
+    record.source_port = key.tuple.source_port;
+    record.destination_port = key.tuple.destination_port;
+    record.protocol = key.protocol;
+    record.length = work.packet.length;
+    record.seen = work.now;
+    record.known = 1;
+    let waiting = core::mem::take(&mut record.parked);
     if P::HOOK.is_ingress() && waiting != 0 && packet.requeue_copy() {
         // The copy comes back first and opens the flow. This one is the vehicle for the rest.
         tables.repeat(waiting.min(MAX_WAITING).into(), |tables, index| {
@@ -95,23 +82,55 @@ fn park<const N: usize, P: Packet, T: Tables>(
     work: &mut Work<N>,
 ) -> bool {
     let length = packet.length();
-    if work.fragment.parked >= MAX_WAITING
-        || length as usize > PARKED_BYTES
-        || !packet.load_part(0, &mut work.parking.frame, length)
-    {
+    if length as usize > PARKED_BYTES || !packet.load_part(0, &mut work.parking.frame, length) {
         return false;
     }
+    let Some(record) = record(tables, work).filter(|record| record.parked < MAX_WAITING) else {
+        return false;
+    };
     work.parking.length = length.into();
-    work.keys.parked.index = work.fragment.parked.into();
-    work.fragment.parked += 1;
+    work.keys.parked.index = record.parked.into();
+    record.parked += 1;
     tables.count(Counter::FragmentsParked);
     tables.insert(PARKED, &work.keys.parked, &work.parking, Insert::OrReplace)
-        && tables.insert(
-            FRAGMENTS,
-            &work.keys.parked.datagram,
-            &work.fragment,
-            Insert::OrReplace,
-        )
+}
+
+/// Gives a later fragment what the first one said, if that has come.
+#[inline(never)]
+fn take_ports<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
+    match tables.get(FRAGMENTS, &work.keys.parked.datagram) {
+        Some(record) if record.known != 0 && work.now.since(record.seen) <= LIFETIME_SECONDS => {
+            work.fragment = *record;
+            work.packet.key.tuple.source_port = record.source_port;
+            work.packet.key.tuple.destination_port = record.destination_port;
+            work.packet.key.protocol = record.protocol;
+            true
+        }
+        _ => false,
+    }
+}
+
+/// The datagram's record, made if need be. Two CPUs may hold it, so it is changed in place.
+#[inline(always)]
+fn record<'t, const N: usize, T: Tables>(
+    tables: &'t mut T,
+    work: &mut Work<N>,
+) -> Option<&'t mut Fragment> {
+    work.fragment = Fragment {
+        seen: work.now,
+        ..Fragment::zeroed()
+    };
+    tables.insert(
+        FRAGMENTS,
+        &work.keys.parked.datagram,
+        &work.fragment,
+        Insert::IfAbsent,
+    );
+    let record = tables.get(FRAGMENTS, &work.keys.parked.datagram)?;
+    if work.now.since(record.seen) > LIFETIME_SECONDS {
+        *record = work.fragment;
+    }
+    Some(record)
 }
 
 #[inline(never)]

@@ -1,8 +1,7 @@
 //! What pods and strangers may not send, whatever policy says.
 
-use fairlead_abi::{DropReason, Exit, IfIndex, LocalFlags, Port, Protocol, RangeFlags, V6};
+use fairlead_abi::{DropReason, Exit, IfIndex, Port, Protocol, RangeFlags, V6};
 
-use crate::tables::LOCALS;
 use crate::wire::{self, icmp6};
 use crate::work::{Notes, Step, ensure};
 use crate::{Hook, Outcome, Packet, Tables, Work, route};
@@ -64,10 +63,7 @@ pub fn link_control<const N: usize, P: Packet, T: Tables>(
                 N != V6 || matches!(kind, icmp6::ROUTER_ADVERTISEMENT | icmp6::REDIRECT);
             ensure(!steers_node, DropReason::NotUnicast)?;
             let destination = &work.packet.key.tuple.destination;
-            !wire::is_unicast(destination)
-                || tables
-                    .get(LOCALS, &destination.widen())
-                    .is_some_and(|local| !local.flags.has(LocalFlags::POD))
+            !wire::is_unicast(destination) || route::is_own(tables, destination)
         }
         Hook::ToPod => packet.is_from_node(),
         _ => true,
@@ -90,8 +86,13 @@ pub fn tunnel_port<const N: usize, P: Packet, T: Tables>(
         Hook::Xdp => Err(Outcome::Pass),
         Hook::FromNetwork if route::pod_at(tables, &tuple.destination) == IfIndex::NONE => {
             let source = route::range_of(tables, &mut work.keys.range, &tuple.source);
-            let from_node = source.has(RangeFlags::NODE) && !work.notes.has(Notes::CARRIED);
-            ensure(from_node, DropReason::TunnelSource)?;
+            // Other nodes keep their pods from the tunnel only at the addresses that they know.
+            let destination = route::range_of(tables, &mut work.keys.range, &tuple.destination);
+            let between_nodes = source.has(RangeFlags::NODE) && destination.has(RangeFlags::NODE);
+            ensure(
+                between_nodes && !work.notes.has(Notes::CARRIED),
+                DropReason::TunnelSource,
+            )?;
             Err(Outcome::Pass)
         }
         Hook::ToNetwork

@@ -6,15 +6,15 @@
 
 use bytemuck::Zeroable;
 use fairlead_abi::{
-    Addr, DropReason, Exit, Flow, FlowFlags, FlowState, IfIndex, LOOPBACK_SOURCE, LocalFlags,
-    RangeFlags, SettingsFlags, Side,
+    Addr, Device, DropReason, Exit, Flow, FlowFlags, FlowState, IfIndex, LOOPBACK_SOURCE,
+    LocalFlags, RangeFlags, SettingsFlags, Side,
 };
 
 use crate::dispatch::{must_vouch, without_flow};
 use crate::tables::{DEVICES, LOCALS};
 use crate::work::{Notes, Place, Step, Traits, ensure};
 use crate::{
-    Hook, Outcome, Packet, Tables, Work, flows, guard, policy, route, service, track, tunnel,
+    Hook, Outcome, Packet, Tables, Work, flows, guard, policy, route, service, track, tunnel, wire,
 };
 
 /// Packets that only make sense within a flow.
@@ -32,7 +32,10 @@ pub fn decide<const N: usize, P: Packet, T: Tables>(
     begin(packet, work);
 
     let carried = P::HOOK == Hook::FromNetwork && work.notes.has(Notes::CARRIED);
-    let has_frontend = !carried && may_balance(packet, work) && service::find(tables, work);
+    let has_frontend = !carried
+        && may_balance(packet, work)
+        && service::serves(packet, tables, work)
+        && service::find(tables, work);
     let is_service = carried || has_frontend;
     work.notes = work.notes.with(Notes::FRONTEND, has_frontend) | Notes::FLOW;
     if work.packet.traits.has(NEVER_FIRST) {
@@ -102,7 +105,7 @@ fn may_balance<const N: usize, P: Packet>(packet: &P, work: &Work<N>) -> bool {
         Hook::FromHost => must_vouch(packet),
         _ => !work.settings.flags.has(SettingsFlags::PROXY_MODE),
     };
-    service::serves(packet) && (takes_over || !track::is_mid_stream(&work.packet))
+    takes_over || !track::is_mid_stream(&work.packet)
 }
 
 /// A flow on its way out of the stack: the node's own, or the second half of one that crosses.
@@ -130,7 +133,7 @@ fn leave_stack<const N: usize, P: Packet, T: Tables>(
         && work.rival.flow.flags.has(FlowFlags::SNAT_ON_EXIT)
         && work.rival.flow.flags.has(FlowFlags::REPLY)
     {
-        return snat_to_device(tables, work, packet.device());
+        return snat_to_device(packet, tables, work, packet.device());
     }
     Ok(())
 }
@@ -207,7 +210,7 @@ fn steer_away<const N: usize, P: Packet, T: Tables>(
     }
     bypass::<N, P>(work, Exit::NETWORK, Side::NETWORK);
     if work.notes.has(Notes::SNAT) {
-        return snat_to_device(tables, work, work.route.device);
+        return snat_to_device(packet, tables, work, work.route.device);
     }
     Ok(())
 }
@@ -233,18 +236,41 @@ fn cross<const N: usize>(work: &mut Work<N>) -> Step {
 }
 
 #[inline(never)]
-fn snat_to_device<const N: usize, T: Tables>(
+fn snat_to_device<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
     tables: &mut T,
     work: &mut Work<N>,
     device: IfIndex,
 ) -> Step {
-    let own = tables
-        .get(DEVICES, &device)
-        .map(|device| device.source.get());
+    let has_outward = |device: &mut Device| !device.outward.get::<N>().is_unspecified();
+    let leaves =
+        tables.get(DEVICES, &device).is_some_and(has_outward) && leaves_site(packet, tables, work);
+    let own = tables.get(DEVICES, &device).map(|device| {
+        if leaves {
+            &device.outward
+        } else {
+            &device.source
+        }
+        .get()
+    });
     match own {
         Some(source) if !source.is_unspecified() => snat(work, source),
         _ => snat(work, work.settings.node.get()),
     }
+}
+
+/// Whether the kernel would give this flow the source of its default route.
+#[inline(always)]
+fn leaves_site<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> bool {
+    let destination = &work.own.flow.translated.destination;
+    !wire::is_unique_local(destination)
+        && !route::range_of(tables, &mut work.keys.range, destination).has(route::IN_CLUSTER)
+        && (work.notes.has(Notes::ROUTED) || route::look_up(packet, work))
+        && route::is_indirect(work)
 }
 
 #[inline(always)]

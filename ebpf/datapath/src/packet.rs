@@ -102,7 +102,7 @@ pub trait Packet {
     /// The length of the link header: Ethernet's, or 0.
     const LINK_BYTES: u32;
 
-    /// The EtherType in host order, or 0 for a frame with a VLAN tag.
+    /// The EtherType in host order, or 0 for a frame of some VLAN.
     fn ether_type(&self) -> u16;
     fn length(&self) -> u32;
     /// The payload of each segment if this is many packets in one, else 0.

@@ -165,6 +165,7 @@ fn extensions<const N: usize, P: Packet>(packet: &P, headers: &mut Headers<N>) -
             return Ok(());
         }
     }
+    headers.traits = Traits::OVERLONG;
     Err(Outcome::Drop(Malformed))
 }
 

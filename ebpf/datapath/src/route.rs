@@ -11,6 +11,8 @@ use crate::tables::{DEVICES, LOCALS, RANGES};
 use crate::work::{NUDGE_SLOTS, Notes, Step, ensure};
 use crate::{Hook, Outcome, Packet, Tables, Work, tunnel, wire};
 
+pub const IN_CLUSTER: RangeFlags = RangeFlags(RangeFlags::PODS.0 | RangeFlags::NODE.0);
+
 const AF_INET: u8 = 2;
 const AF_INET6: u8 = 10;
 
@@ -24,6 +26,14 @@ pub fn pod_at<const N: usize, T: Tables>(tables: &mut T, address: &Addr<N>) -> I
         Some(local) if local.flags.has(LocalFlags::POD) => local.device,
         _ => IfIndex::NONE,
     }
+}
+
+/// Whether an address is the node's own.
+#[inline(always)]
+pub fn is_own<const N: usize, T: Tables>(tables: &mut T, address: &Addr<N>) -> bool {
+    tables
+        .get(LOCALS, &address.widen())
+        .is_some_and(|local| !local.flags.has(LocalFlags::POD))
 }
 
 #[inline(always)]
@@ -75,6 +85,12 @@ pub fn look_up<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) ->
         .with(Notes::ROUTED, routed != Routed::NoRoute)
         .with(Notes::NEIGHBOUR_KNOWN, routed == Routed::Resolved);
     routed != Routed::NoRoute
+}
+
+/// Whether the route in `work.route` has a gateway.
+#[inline(always)]
+pub fn is_indirect<const N: usize>(work: &Work<N>) -> bool {
+    work.route.destination != padded(&work.own.flow.translated.destination)
 }
 
 #[inline(always)]

@@ -15,10 +15,17 @@ use crate::{Hook, Outcome, Packet, Tables, Work, route};
 /// Whether this hook takes connections to frontends. What the node forwards met them on its
 /// way in, unless it came by a device that we are not on and was routed to the host device.
 #[inline(always)]
-pub fn serves<P: Packet>(packet: &P) -> bool {
+pub fn serves<const N: usize, P: Packet, T: Tables>(
+    packet: &P,
+    tables: &mut T,
+    work: &Work<N>,
+) -> bool {
     match P::HOOK {
         Hook::ToPod => false,
-        Hook::ToNetwork => packet.is_from_node(),
+        // Containers on a macvlan send through its parent device too.
+        Hook::ToNetwork => {
+            packet.is_from_node() && route::is_own(tables, &work.own.key.tuple.source)
+        }
         Hook::FromPod | Hook::FromNetwork | Hook::FromHost | Hook::Xdp => true,
     }
 }
@@ -33,7 +40,11 @@ pub fn find<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bo
         protocol: key.protocol,
         scope: Scope::ADDRESS,
     };
-    if look(tables, work) {
+    // A pod may name any address as its hostIP, but gets only the node's.
+    if look(tables, work)
+        && (!work.frontend.flags.has(FrontendFlags::HOST_PORT)
+            || route::is_own(tables, &work.own.key.tuple.destination))
+    {
         return true;
     }
     let Some(local) = tables
@@ -236,7 +247,7 @@ pub fn is_stale<const N: usize, P: Packet, T: Tables>(
     tables: &mut T,
     work: &mut Work<N>,
 ) -> bool {
-    let found = serves(packet) && find(tables, work);
+    let found = serves(packet, tables, work) && find(tables, work);
     if !found || !work.own.flow.flags.has(FlowFlags::SERVICE) {
         return found != work.own.flow.flags.has(FlowFlags::SERVICE);
     }

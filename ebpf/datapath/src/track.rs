@@ -1,8 +1,8 @@
 //! The life of a flow: whether a packet still belongs to it, and what state follows.
 
 use fairlead_abi::{
-    Counter, DropReason, Exit, Flow, FlowFlags, FlowState, Generation, IfIndex, Protocol, Side,
-    Tick, V4,
+    Counter, DropReason, Exit, Flow, FlowFlags, FlowState, Generation, IfIndex, Protocol,
+    RangeFlags, Side, Tick, V4,
 };
 
 use crate::wire::Tcp;
@@ -140,7 +140,19 @@ fn still_holds<const N: usize, P: Packet, T: Tables>(
             return false;
         }
     }
-    let asks_by_udp = own.key.protocol == Protocol::UDP && !own.flow.flags.has(FlowFlags::REPLY);
+    let asks = !own.flow.flags.has(FlowFlags::REPLY);
+    let asks_by_udp = asks && own.key.protocol == Protocol::UDP;
+    let to = &own.flow.translated;
+    if asks && to.source != own.key.tuple.source && own.flow.exit != Exit::HOST {
+        let masqueraded =
+            asks_by_udp && own.key.side == Side::POD && !own.flow.flags.has(FlowFlags::SERVICE);
+        let needless = masqueraded
+            && route::range_of(tables, &mut work.keys.range, &to.destination)
+                .has(RangeFlags::NO_MASQUERADE);
+        if needless || !route::is_own(tables, &to.source) {
+            return false;
+        }
+    }
     // The node that wraps a packet has checked its backend.
     if asks_by_udp && !work.notes.has(Notes::CARRIED) && service::is_stale(packet, tables, work) {
         tables.count(if N == V4 {

@@ -8,6 +8,7 @@ use fairlead_abi::{
 };
 
 use crate::packet::Sum;
+use crate::route::IN_CLUSTER;
 use crate::tables::LOCALS;
 use crate::wire::{self, Be16, Be32, ETHER_IPV4, ETHER_IPV6, Ports, Udp};
 use crate::work::{Notes, Step, Traits, ensure};
@@ -45,13 +46,12 @@ pub fn applies<const N: usize, T: Tables>(
     work: &mut Work<N>,
     backend: RangeFlags,
 ) -> bool {
-    let in_cluster = RangeFlags::PODS | RangeFlags::NODE;
     work.choice.flags.has(ChoiceFlags::DIRECT_RETURN)
-        && backend.has(in_cluster)
+        && backend.has(IN_CLUSTER)
         && work.settings.tunnel_port != Port::NONE
         && !work.settings.node.get::<N>().is_unspecified()
         && !route::range_of(tables, &mut work.keys.range, &work.own.key.tuple.source)
-            .has(in_cluster)
+            .has(IN_CLUSTER)
 }
 
 #[inline(never)]
@@ -110,7 +110,11 @@ pub fn unwrap<const N: usize, P: Packet, T: Tables>(
         reserved: 0,
     };
     let sender = route::range_of(tables, &mut work.keys.range, &outer.key.tuple.source);
-    ensure(sender.has(RangeFlags::NODE), DropReason::TunnelSource)?;
+    let receiver = route::range_of(tables, &mut work.keys.range, &outer.key.tuple.destination);
+    ensure(
+        sender.has(RangeFlags::NODE) && receiver.has(IN_CLUSTER),
+        DropReason::TunnelSource,
+    )?;
     ensure(
         tables.get(LOCALS, &work.carried.address).is_some(),
         DropReason::NoSuchBackend,

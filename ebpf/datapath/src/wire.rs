@@ -234,6 +234,11 @@ pub fn is_loopback<const N: usize>(address: &Addr<N>) -> bool {
     }
 }
 
+#[inline(always)]
+pub fn is_unique_local<const N: usize>(address: &Addr<N>) -> bool {
+    N == V6 && u32::from_be(address.0[0]) >> 25 == 0xfc >> 1
+}
+
 /// An IPv6 address that would read as a widened IPv4 one. It is never valid on the wire.
 #[inline(always)]
 pub fn is_v4_mapped(address: &Addr<V6>) -> bool {

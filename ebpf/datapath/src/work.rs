@@ -53,6 +53,8 @@ flags! {
         LINK_CONTROL = 7,
         ECHO_REQUEST = 8,
         ECHO_REPLY = 9,
+        /// More extension headers than we walk, which the kernel would walk on past our guards.
+        OVERLONG = 10,
     }
 }
 

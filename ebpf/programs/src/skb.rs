@@ -123,7 +123,8 @@ impl<H: TcHook> Packet for Skb<H> {
 
     #[inline(always)]
     fn ether_type(&self) -> u16 {
-        if field!(self, vlan_present) != 0 {
+        // A tag of VLAN 0 only gives a priority, and no VLAN device will see the frame.
+        if field!(self, vlan_present) != 0 && field!(self, vlan_tci) & 0xfff != 0 {
             return 0;
         }
         u16::from_be(field!(self, protocol) as u16)

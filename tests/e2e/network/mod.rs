@@ -1,6 +1,7 @@
 //! The node's network: CNI, routing between nodes, restarts, start-up and cleanup.
 
 mod cni;
+mod hosts;
 mod pods;
 mod restart;
 mod routing;

@@ -1,7 +1,8 @@
 //! Forged, broken and foreign packets.
 
-use fairlead_abi::{ChoiceFlags, DropReason, Protocol};
+use fairlead_abi::{ChoiceFlags, DropReason, FrontendFlags, Protocol};
 use fairlead_lab::Family;
+use fairlead_lab::addresses::{gateway, pod_range};
 use fairlead_lab::rig::{
     At, ETHERNET, Frame, Rig, Segment, TUNNEL_PORT, Verdict, node_ip, other_node_ip, outside_ip,
     pod_ip, remote_pod_ip,
@@ -14,6 +15,7 @@ fn bad_packets_do_no_harm() {
     check_all(&[
         sources_cannot_be_forged,
         only_nodes_reach_the_tunnel,
+        a_host_port_takes_only_the_nodes_addresses,
         truncated_packets_leave_flows_alone,
         foreign_traffic_passes_byte_for_byte,
     ]);
@@ -60,6 +62,17 @@ fn only_nodes_reach_the_tunnel(rig: &Rig, family: Family) {
         rig.receive(At::Xdp, &datagram(other.ip(), own)).0,
         Verdict::Pass
     );
+    let unlisted = at(gateway(pod_range(family, 0)), TUNNEL_PORT);
+    assert_eq!(
+        rig.refusal(At::Xdp, &datagram(other.ip(), unlisted)),
+        DropReason::TunnelSource
+    );
+    if family == Family::V6 {
+        let hidden = (0..5).fold(datagram(outside_ip(family), own), |frame, _| {
+            frame.with_options()
+        });
+        assert_eq!(rig.refusal(At::Xdp, &hidden), DropReason::Malformed);
+    }
     rig.serve(
         frontend(family, 0),
         Protocol::UDP,
@@ -76,6 +89,25 @@ fn only_nodes_reach_the_tunnel(rig: &Rig, family: Family) {
                 DropReason::TunnelSource
             );
         }
+    }
+}
+
+fn a_host_port_takes_only_the_nodes_addresses(rig: &Rig, family: Family) {
+    let backend = at(pod_ip(family, 1), 8080);
+    let (own, foreign) = (at(node_ip(family), 53), at(outside_ip(family), 53));
+    for (host_port, reached) in [(own, backend), (foreign, foreign)] {
+        rig.serve(host_port, Protocol::UDP, &[backend], ChoiceFlags::NONE);
+        let frontends = &rig.maps().frontends;
+        let (key, mut frontend) = (frontends.entries().map(Result::unwrap))
+            .find(|(key, _)| key.address.ip() == host_port.ip())
+            .unwrap();
+        frontend.flags = FrontendFlags::HOST_PORT;
+        frontends.insert(&key, &frontend).unwrap();
+        let ends = (at(pod_ip(family, 0), 44_000), host_port);
+        assert_eq!(
+            rig.send(At::FromPod(0), ends, Segment::Udp).destination,
+            reached
+        );
     }
 }
 

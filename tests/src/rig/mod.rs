@@ -143,6 +143,7 @@ impl Rig {
         });
         let uplink = Device {
             source: node,
+            outward: FamilyAddresses::NONE,
             mtu: MTU,
             flags: DeviceFlags::NONE,
         };

@@ -36,6 +36,9 @@ impl Cleanup {
         for destination in netlink.routes()?.node.into_keys() {
             netlink.delete_route(RouteClass::Node, destination)?;
         }
+        for diversion in netlink.diversions()? {
+            netlink.delete_diversion(diversion)?;
+        }
         let pinned = PinnedLinks::of(&self.pins);
         for link in netlink.links()?.into_values() {
             if is_pod_device(&link.name) || [HOST_DEVICE, TUNNEL_DEVICE].contains(&&*link.name) {

@@ -18,7 +18,8 @@ use fairlead_kernel::pod::PodWiring;
 use fairlead_kernel::preflight::{self, Capability};
 use fairlead_kernel::services::HostPorts;
 use fairlead_kernel::{Datapath, DatapathOptions, Pins, Sysctls, objects};
-use fairlead_model::objects::{Name, Node};
+use fairlead_model::network::Diversion;
+use fairlead_model::objects::{Name, Node, ObjectKey};
 use ipnet::IpNet;
 use tokio::sync::{oneshot, watch};
 
@@ -142,6 +143,11 @@ impl NodeNetwork {
     /// For a ClusterIP that no range covers.
     pub fn set_cluster_ip(&self, ip: IpAddr, present: bool) {
         self.send(Event::ClusterIp(ip, present));
+    }
+
+    /// A Service's ports on external and load-balancer IPs, in place of those it had.
+    pub fn set_external_frontends(&self, service: ObjectKey, frontends: Vec<Diversion>) {
+        self.send(Event::ExternalFrontends(service, frontends));
     }
 
     /// Call it once the view of the cluster is complete and the Services are in the maps. When it

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use fairlead_kernel::netlink::{Change, Monitor};
 use fairlead_kernel::network::Network;
-use fairlead_model::network::{Cluster, Config};
-use fairlead_model::objects::{Name, Node};
+use fairlead_model::network::{Cluster, Config, Diversion};
+use fairlead_model::objects::{Name, Node, ObjectKey};
 use ipnet::IpNet;
 use tokio::sync::{oneshot, watch};
 
@@ -27,6 +27,7 @@ pub enum Event {
     Node(Name, Option<Arc<Node>>),
     ServiceRanges(Vec<IpNet>),
     ClusterIp(IpAddr, bool),
+    ExternalFrontends(ObjectKey, Vec<Diversion>),
     Kernel(Change),
     Activate(oneshot::Sender<Result<()>>),
 }
@@ -148,6 +149,15 @@ impl Worker {
             }
             Event::ClusterIp(ip, true) => cluster.lone_cluster_ips.insert(ip),
             Event::ClusterIp(ip, false) => cluster.lone_cluster_ips.remove(&ip),
+            Event::ExternalFrontends(service, frontends) if frontends.is_empty() => {
+                cluster.external_frontends.remove(&service).is_some()
+            }
+            Event::ExternalFrontends(service, frontends) => {
+                let old = cluster
+                    .external_frontends
+                    .insert(service, frontends.clone());
+                old != Some(frontends)
+            }
             Event::Kernel(Change::Host) => true,
             Event::Kernel(Change::Missed) => {
                 self.schedule

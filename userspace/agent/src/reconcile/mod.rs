@@ -49,6 +49,8 @@ pub struct Reconciler {
     metrics: Metrics,
     health_checks: HealthChecks,
     /// The first full state is in the kernel, and the programs are attached.
+    /// The Services whose external frontends the network knows of.
+    exposed: BTreeSet<ObjectKey>,
     is_active: bool,
     misses_node: bool,
 }
@@ -73,6 +75,7 @@ impl Reconciler {
             health: surface.health.clone(),
             metrics: surface.metrics.clone(),
             health_checks: surface.health_checks.clone(),
+            exposed: BTreeSet::new(),
             is_active: false,
             misses_node: false,
         }
@@ -167,12 +170,23 @@ impl Reconciler {
         let count = services.len();
         let mut tables = self.tables.lock();
         for key in services {
+            let mut external = Vec::new();
             if let Some(plan) = self.view.services.plan(&key) {
                 let outcome = tables.apply(&plan);
+                if outcome.is_ok() {
+                    external = plan.external_frontends();
+                }
                 self.reporter.applied(&plan, outcome);
             } else {
                 tables.remove(&key);
                 self.reporter.removed(&key);
+            }
+            let was_exposed = self.exposed.remove(&key);
+            if !external.is_empty() {
+                self.exposed.insert(key.clone());
+            }
+            if was_exposed || !external.is_empty() {
+                self.network.set_external_frontends(key, external);
             }
         }
         let committed = tables.commit();

@@ -10,6 +10,7 @@ mod links;
 mod monitor;
 mod neighbours;
 mod routes;
+mod rules;
 
 use std::io;
 use std::net::IpAddr;

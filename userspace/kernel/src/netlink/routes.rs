@@ -1,4 +1,4 @@
-//! Routes. Ours are in the main table, and known by their protocol number.
+//! Routes. Ours are known by their protocol number.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -17,7 +17,8 @@ use super::{CREATE, CREATE_OR_REPLACE, Netlink, attributes, family, ip, number, 
 use crate::error::Result;
 
 const HEADER_BYTES: usize = 12;
-const PROTOCOL: u8 = 70;
+pub(super) const PROTOCOL: u8 = 70;
+pub(super) const DIVERTED_TABLE: u8 = 70;
 const RTA_VIA: u16 = 18;
 
 /// Each has a metric of its own, so that replacing our route never takes somebody else's.
@@ -27,12 +28,24 @@ pub enum RouteClass {
     Node = 70,
     /// To one pod, or inside it.
     Pod = 71,
+    /// In the table that our rules lead to.
+    Diverted = 72,
+}
+
+impl RouteClass {
+    const fn table(self) -> u8 {
+        match self {
+            Self::Node | Self::Pod => RouteHeader::RT_TABLE_MAIN,
+            Self::Diverted => DIVERTED_TABLE,
+        }
+    }
 }
 
 #[derive(Debug, Default)]
 pub struct Routes {
     pub node: HashMap<IpNet, Route>,
     pub pod: HashMap<IpNet, Route>,
+    pub diverted: HashMap<IpNet, Route>,
     pub foreign: Routing,
 }
 
@@ -49,11 +62,11 @@ pub(super) struct Listed {
 
 impl Listed {
     pub(super) fn class(&self) -> Option<RouteClass> {
-        let ours = self.header.protocol == RouteProtocol::from(PROTOCOL) && self.in_main_table();
-        let classes = [RouteClass::Node, RouteClass::Pod];
-        classes
-            .into_iter()
-            .find(|&class| ours && self.metric == class as u32)
+        let ours = self.header.protocol == RouteProtocol::from(PROTOCOL);
+        let classes = [RouteClass::Node, RouteClass::Pod, RouteClass::Diverted];
+        classes.into_iter().find(|&class| {
+            ours && self.metric == class as u32 && self.header.table == class.table()
+        })
     }
 
     fn in_main_table(&self) -> bool {
@@ -89,6 +102,9 @@ impl Routes {
         match listed.class() {
             Some(RouteClass::Node) => self.node.extend([(listed.destination, listed.route())]),
             Some(RouteClass::Pod) => self.pod.extend([(listed.destination, listed.route())]),
+            Some(RouteClass::Diverted) => {
+                self.diverted.extend([(listed.destination, listed.route())])
+            }
             None if listed.carries_traffic() => self.add_foreign(&listed),
             None => {}
         }
@@ -106,6 +122,10 @@ impl Routes {
                 self.foreign
                     .defaults
                     .push((Family::of(destination.addr()), device));
+                let hint = listed.source.or(listed.gateway);
+                self.foreign
+                    .source_hints
+                    .extend(hint.map(|hint| (device, hint)));
             } else if !listed.indirect {
                 self.foreign.on_link.push((*destination, device));
             }
@@ -168,7 +188,7 @@ fn towards(destination: IpNet) -> RouteMessage {
 
 fn ours(class: RouteClass, destination: IpNet) -> RouteMessage {
     let mut message = towards(destination);
-    message.header.table = RouteHeader::RT_TABLE_MAIN;
+    message.header.table = class.table();
     message.header.protocol = PROTOCOL.into();
     message
         .attributes

@@ -29,6 +29,9 @@ pub(super) struct Attacher {
     /// Trying may reset a card, so it is not done again until the device changes: its MTU then,
     /// and the problem to report.
     xdp_refusals: BTreeMap<IfIndex, (u32, Option<String>)>,
+    /// Attaching XDP resets some cards, which then lose their addresses for a moment. Were that to
+    /// take the programs off, the card would reset for ever. So an uplink stays one.
+    uplinks: HashSet<IfIndex>,
     /// Hooks that are known to have nothing of ours.
     bare: HashSet<(IfIndex, &'static str)>,
 }
@@ -39,6 +42,7 @@ impl Attacher {
             hooks,
             xdp,
             xdp_refusals: BTreeMap::new(),
+            uplinks: HashSet::new(),
             bare: HashSet::new(),
         }
     }
@@ -58,6 +62,11 @@ impl Attacher {
     ) -> Result<()> {
         self.bare
             .retain(|(index, _)| host.links.contains_key(index));
+        let stands_alone = |link: &Link| link.master.is_none();
+        self.uplinks
+            .retain(|index| host.links.get(index).is_some_and(stands_alone));
+        let uplinks = plan.hooks.iter().filter(|(_, role)| **role == Role::Uplink);
+        self.uplinks.extend(uplinks.map(|(index, _)| index));
         self.xdp_refusals
             .retain(|index, (mtu, _)| host.links.get(index).is_some_and(|link| link.mtu == *mtu));
         for link in host
@@ -65,7 +74,8 @@ impl Attacher {
             .values()
             .filter(|link| !is_pod_device(&link.name))
         {
-            let role = plan.hooks.get(&link.index).copied();
+            let uplink = self.uplinks.contains(&link.index).then_some(Role::Uplink);
+            let role = uplink.or(plan.hooks.get(&link.index).copied());
             let wanted = self.programs_for(link, role);
             for hook in Hook::ALL {
                 let key = (link.index, hook.label());

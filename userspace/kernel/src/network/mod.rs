@@ -146,7 +146,7 @@ impl Network {
     }
 
     fn write_tables(&self, plan: &Plan, tally: &mut Tally) -> Result<()> {
-        let maps = &self.maps;
+        let (maps, before) = (&self.maps, tally.changes);
         mirror(
             &maps.locals,
             &plan.locals,
@@ -158,6 +158,10 @@ impl Network {
         if maps.settings.get(&0)? != Some(plan.settings) {
             maps.settings.insert(&0, &plan.settings)?;
             tally.changes += 1;
+        }
+        if tally.changes != before {
+            // A masqueraded flow may have lost its address, or its reason.
+            maps.generation.raise()?;
         }
         Ok(())
     }

@@ -154,8 +154,11 @@ impl Network {
             let is = |name: &str, value| {
                 Ok::<_, crate::Error>(self.sysctls.get(name)?.as_deref() == Some(value))
             };
-            for name in uplinks.clone() {
-                // Forwarding would make it deaf to its router, and cost the node its default route.
+            let is_card = |link: &&Link| {
+                link.kind != LinkKind::Veth || plan.hooks.get(&link.index) == Some(&Role::Uplink)
+            };
+            for Link { name, .. } in host.links.values().filter(is_card) {
+                // Forwarding would make it deaf to its router, and cost it its routes and addresses.
                 let accept_ra = format!("ipv6/conf/{name}/accept_ra");
                 if is(&accept_ra, "1")? && is(&format!("ipv6/conf/{name}/forwarding"), "0")? {
                     changes.push((accept_ra, "2"));

@@ -1,4 +1,4 @@
-//! Our routes, and the tunnel's entries behind them.
+//! Our routes and rules, and the tunnel's entries behind them.
 
 use fairlead_model::network::{Host, Plan, TUNNEL_DEVICE};
 
@@ -29,11 +29,23 @@ impl Network {
                 tally.note_write(netlink.set_neighbour(*device, ip, mac));
             }
         }
-        for (&destination, route) in differing(&plan.routes, &found.node) {
-            tally.note_write(netlink.replace_route(RouteClass::Node, destination, route));
+        for (class, wanted, found) in [
+            (RouteClass::Node, &plan.routes, &found.node),
+            (RouteClass::Diverted, &plan.diverted_routes, &found.diverted),
+        ] {
+            for (&destination, route) in differing(wanted, found) {
+                tally.note_write(netlink.replace_route(class, destination, route));
+            }
+            for (&destination, _) in surplus(wanted, found) {
+                tally.note(netlink.delete_route(class, destination));
+            }
         }
-        for (&destination, _) in surplus(&plan.routes, &found.node) {
-            tally.note(netlink.delete_route(RouteClass::Node, destination));
+        let diversions = netlink.diversions()?;
+        for &diversion in plan.diversions.difference(&diversions) {
+            tally.note(netlink.add_diversion(diversion));
+        }
+        for &diversion in diversions.difference(&plan.diversions) {
+            tally.note(netlink.delete_diversion(diversion));
         }
         if let Some((device, found)) = &tunnel {
             for (&ip, &mac) in surplus(&wanted.neighbours, &found.neighbours) {

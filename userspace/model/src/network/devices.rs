@@ -19,6 +19,12 @@ pub enum Role {
     Tunnel,
 }
 
+fn usual_ips(source: FamilyAddresses) -> impl Iterator<Item = IpAddr> {
+    [source.v4.ip(), source.v6.ip()]
+        .into_iter()
+        .filter(|ip| !ip.is_unspecified())
+}
+
 impl Inputs<'_> {
     pub(super) fn roles(&self, host_device: IfIndex) -> BTreeMap<IfIndex, Role> {
         let primary = self.primary_addresses().into_iter();
@@ -85,9 +91,20 @@ impl Inputs<'_> {
                     DeviceFlags::NONE.with(DeviceFlags::PODS, self.carries_pods(top)),
                 ),
             };
+            let outward = (usual_ips(source)
+                .filter_map(|ip| self.host.public_address(top.index, ip)))
+            .collect();
             for link in [link, top] {
                 let mtu = u16::try_from(link.mtu).unwrap_or(u16::MAX);
-                table.insert(link.index, Device { source, mtu, flags });
+                table.insert(
+                    link.index,
+                    Device {
+                        source,
+                        outward,
+                        mtu,
+                        flags,
+                    },
+                );
             }
         }
         table

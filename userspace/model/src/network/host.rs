@@ -67,6 +67,8 @@ pub struct Routing {
     pub on_link: Vec<(IpNet, IfIndex)>,
     /// The devices of the default routes, best first.
     pub defaults: Vec<(Family, IfIndex)>,
+    /// What the default routes say about their source: the one they prefer, or else their gateway.
+    pub source_hints: Vec<(IfIndex, IpAddr)>,
     /// Every device that some route leaves by.
     pub devices: BTreeSet<IfIndex>,
 }
@@ -103,6 +105,29 @@ impl Host {
     pub(super) fn outward_address(&self, family: Family) -> Option<IpAddr> {
         let mut defaults = self.routing.defaults.iter().filter(|(of, _)| *of == family);
         defaults.find_map(|&(_, device)| self.best_address(device, family))
+    }
+
+    /// The address that the kernel would choose over `usual` for what leaves by a default route.
+    pub(super) fn public_address(&self, device: IfIndex, usual: IpAddr) -> Option<IpAddr> {
+        let is_private = |ip: IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unique_local());
+        let mut hints = self.routing.source_hints.iter();
+        let (_, hint) =
+            hints.find(|&&(of, hint)| of == device && Family::of(hint) == Family::of(usual))?;
+        let best = (self.usable_addresses())
+            .filter(|address| {
+                address.device == device && Family::of(address.ip()) == Family::of(usual)
+            })
+            .min_by_key(|address| {
+                let (ip, off_link) = (address.ip(), hint.is_ipv4() && !address.net.contains(hint));
+                (
+                    ip != *hint,
+                    is_private(ip),
+                    off_link,
+                    ip != usual,
+                    !address.preferred,
+                )
+            })?;
+        Some(best.ip()).filter(|&best| best != usual)
     }
 
     /// The Ethernet device on whose link `ip` is.

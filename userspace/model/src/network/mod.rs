@@ -4,6 +4,7 @@
 //! [`Inputs::own_devices`] says which to create, and [`Inputs::plan`] says the rest.
 
 mod devices;
+mod diversions;
 mod host;
 mod own;
 mod peers;
@@ -22,11 +23,12 @@ use fairlead_abi::{
 use ipnet::IpNet;
 
 pub use devices::Role;
+pub use diversions::Diversion;
 pub use host::{Host, HostAddress, Link, LinkKind, Routing, Vxlan};
 pub use own::{HOST_DEVICE, HOST_MAC, HOST_PEER, OwnDevices, TUNNEL_DEVICE, Tunnel, gateway_of};
 
 use crate::address::Family;
-use crate::objects::{Name, Node};
+use crate::objects::{Name, Node, ObjectKey};
 
 /// Starts the name of the host side of each of our pods' veths. Twelve hex digits follow.
 pub const POD_DEVICE_PREFIX: &str = "flp";
@@ -78,6 +80,8 @@ pub struct Cluster {
     pub service_ranges: Vec<IpNet>,
     /// ClusterIPs that no range covers.
     pub lone_cluster_ips: BTreeSet<IpAddr>,
+    /// The ports on external and load-balancer IPs, for the Services that have any.
+    pub external_frontends: HashMap<ObjectKey, Vec<Diversion>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,6 +125,8 @@ pub struct Plan {
     pub hooks: BTreeMap<IfIndex, Role>,
     pub ranges: HashMap<RangeKey, RangeFlags>,
     pub routes: HashMap<IpNet, Route>,
+    pub diversions: BTreeSet<Diversion>,
+    pub diverted_routes: HashMap<IpNet, Route>,
     pub tunnel_peers: TunnelPeers,
     pub node_port_addresses: Vec<IpAddr>,
     /// What was left out, and why.
@@ -156,6 +162,8 @@ impl Inputs<'_> {
             hooks,
             ranges: self.range_table(&peers, &service_ranges),
             routes,
+            diversions: self.diversions(),
+            diverted_routes: self.diverted_routes(host_device),
             tunnel_peers,
             node_port_addresses,
             problems,

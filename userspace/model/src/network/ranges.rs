@@ -43,7 +43,6 @@ impl Inputs<'_> {
         if !self.config.proxy_mode {
             let own = RangeFlags::PODS | RangeFlags::LOCAL_PODS | RangeFlags::NO_MASQUERADE;
             ranges.mark(self.served_pod_ranges(), own);
-            // A node behind the tunnel would answer a pod by another way than it was asked.
             let direct_nodes = (peers.iter())
                 .filter(|peer| !matches!(peer.path, Path::Tunnel(_)))
                 .filter_map(|peer| peer.node.primary_ip(Family::of(peer.range.addr())));
@@ -52,7 +51,16 @@ impl Inputs<'_> {
                 .chain(direct_nodes.map(IpNet::from));
             ranges.mark(unmasqueraded, RangeFlags::NO_MASQUERADE);
         }
-        ranges.into_table()
+        let mut table = ranges.into_table();
+        // A node behind the tunnel would answer a pod by another way than it was asked.
+        let distant = peers
+            .iter()
+            .filter(|peer| matches!(peer.path, Path::Tunnel(_)));
+        for &ip in distant.flat_map(|peer| &peer.node.addresses) {
+            (table.entry(key(ip.into())))
+                .and_modify(|flags| *flags = flags.with(RangeFlags::NO_MASQUERADE, false));
+        }
+        table
     }
 }
 

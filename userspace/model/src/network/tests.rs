@@ -136,6 +136,15 @@ impl Case {
 }
 
 #[test]
+fn a_node_behind_the_tunnel_is_masqueraded_to_whatever_the_flags_say() {
+    let mut case = Case::new();
+    case.config.non_masquerade_ranges = vec![net("192.168.0.0/16")];
+    case.node("far", &["192.168.9.1"], &["10.0.9.0/24"]);
+    assert_eq!(case.flags("192.168.9.1"), RangeFlags::NODE);
+    assert_eq!(case.flags("192.168.9.2"), RangeFlags::NO_MASQUERADE);
+}
+
+#[test]
 fn each_transport_picks_its_paths() {
     let mut case = Case::new();
     case.node(

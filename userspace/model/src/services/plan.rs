@@ -15,6 +15,7 @@ use super::matrix::Matrix;
 use super::selection::{candidates, select};
 use super::{FrontendKind, List, Selection, Services, Target, Verdict, Verdicts, Warning, maglev};
 use crate::address::Family;
+use crate::network::Diversion;
 use crate::objects::{
     Algorithm, EndpointSlice, Forwarding, ObjectKey, Service, ServicePort, TrafficPolicy,
 };
@@ -66,6 +67,28 @@ pub struct HealthCheck {
 }
 
 impl Plan {
+    /// Its ports on external and load-balancer IPs.
+    pub fn external_frontends(&self) -> Vec<Diversion> {
+        let targets = self
+            .ports
+            .iter()
+            .flat_map(|port| &port.frontends)
+            .map(|it| &it.target);
+        targets
+            .filter(|target| {
+                matches!(
+                    target.kind,
+                    FrontendKind::LoadBalancer | FrontendKind::ExternalIp
+                )
+            })
+            .map(
+                |&Target {
+                     address, protocol, ..
+                 }| Diversion { address, protocol },
+            )
+            .collect()
+    }
+
     fn warn(&mut self, warning: Warning) {
         if self.warnings.len() < MOST_WARNINGS {
             self.warnings.push(warning);
