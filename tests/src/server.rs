@@ -14,7 +14,7 @@ use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::runtime::{self, Runtime};
 use tokio::task::JoinSet;
 
-use crate::Namespace;
+use crate::{Namespace, eventually};
 
 /// A socket stays in the namespace where it was opened, so one runtime serves every lab.
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
@@ -55,10 +55,10 @@ impl Server {
         for &address in addresses {
             let open =
                 || io::Result::Ok((bind(address, Type::STREAM)?, bind(address, Type::DGRAM)?));
-            let (tcp, udp) = match namespace.enter(open) {
-                Ok(sockets) => sockets,
-                Err(error) => panic!("{name} cannot listen on {address}: {error}"),
-            };
+            // A child that another test has just forked holds a closed socket until it execs.
+            let (tcp, udp) = eventually(&format!("{name} to listen on {address}"), || {
+                namespace.enter(open)
+            });
             tasks.spawn_on(serve_tcp(tcp, Arc::clone(&shared)), RUNTIME.handle());
             tasks.spawn_on(serve_udp(udp, Arc::clone(&shared)), RUNTIME.handle());
         }

@@ -70,7 +70,9 @@ fn pods_leave_by_the_public_address_while_it_lasts(lab: &Lab, pod: &Pod, family:
         "route replace default via {usual}\naddress del {own}/{prefix} dev eth0"
     ));
     wait_until("the open socket to take the remaining address", || {
-        steady.greet().is_ok_and(|reply| reply.source.ip() == node.ip(family))
+        steady
+            .greet()
+            .is_ok_and(|reply| reply.source.ip() == node.ip(family))
     });
 }
 
