@@ -1,13 +1,13 @@
 //! A very large cluster from files, against one of a tenth of its size.
 
 use std::collections::HashSet;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Instant;
 
 use fairlead_api::Status;
 use serde_json::{Value, json};
 
-use super::crowd::{self, ENDPOINTS_EACH, Member, spelled};
+use super::crowd::{self, Member, spelled};
 use super::prober::Prober;
 use super::{Form, Row, Series, Unit, memory};
 use crate::{Family, Lab, Node};
@@ -71,8 +71,7 @@ impl Cluster {
         crowd::make_room(&lab);
         let nodes = services / 20;
         let large = Member(services);
-        let endpoints = (services..).map(Member).flat_map(Member::endpoints);
-        let endpoints = Vec::from_iter(endpoints.take(nodes as usize));
+        let endpoints = Vec::from_iter(large_endpoints(services, nodes));
         let slices = (0..).zip(endpoints.chunks(SLICE_SIZE as usize));
         let objects = ((0..services).map(Member).flat_map(Member::objects))
             .chain((0..nodes).map(remote_node))
@@ -109,8 +108,7 @@ impl Cluster {
             serde_json::from_str(&node.fairlead(&["status", "-o", "json"])).expect("a status");
         assert_eq!(status.problems, [""; 0]);
 
-        let donors = self.services..self.services + self.nodes.div_ceil(ENDPOINTS_EACH);
-        let all: HashSet<_> = donors.map(Member).flat_map(Member::endpoints).collect();
+        let all: HashSet<_> = large_endpoints(self.services, self.nodes).collect();
         let mut unseen = all.clone();
         node.enter(|| {
             let start = Instant::now();
@@ -128,6 +126,12 @@ impl Cluster {
             }
         });
     }
+}
+
+/// Those of Services that do not exist.
+fn large_endpoints(services: u32, count: u32) -> impl Iterator<Item = IpAddr> {
+    let donors = (services..).map(Member);
+    donors.flat_map(Member::endpoints).take(count as usize)
 }
 
 /// On another subnet, so it takes a route, a neighbour and an entry of the tunnel's.
