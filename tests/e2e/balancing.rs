@@ -3,7 +3,9 @@
 use std::net::SocketAddr;
 
 use fairlead_abi::Counter;
-use fairlead_lab::{Host, Lab, Outcome, Pod, Protocol, Service, in_parallel};
+use fairlead_lab::{
+    Builder, Connection, Family, Host, Lab, Outcome, Pod, Protocol, Service, deadline, in_parallel,
+};
 
 const TRANSFER: usize = 4 << 20;
 
@@ -17,16 +19,7 @@ struct Cluster {
 #[test]
 fn services_from_the_api_server() {
     // Native XDP comes with offload off, so every checksum in this lab is really verified.
-    let lab = Lab::builder().nodes(3).api_server().native_xdp().start();
-    let client = lab.node(0).pod("client");
-    let backends = in_parallel(lab.nodes(), |node| {
-        node.pod(&format!("web-{}", node.name()))
-    });
-    let cluster = Cluster {
-        lab,
-        client,
-        backends,
-    };
+    let cluster = Cluster::start(Lab::builder().nodes(3).api_server().native_xdp());
     let local = cluster.expose("local", &cluster.backends[..1]);
     let remote = cluster.expose("remote", &cluster.backends[1..2]);
     let everywhere = cluster.expose("everywhere", &cluster.backends);
@@ -48,7 +41,29 @@ fn services_from_the_api_server() {
     assert_eq!(cluster.lab.node(0).counter(Counter::XdpForwarded), by_xdp);
 }
 
+#[test]
+fn single_stack_clusters() {
+    for family in Family::BOTH {
+        let cluster = Cluster::start(Lab::builder().families(&[family]).api_server());
+        let remote = cluster.expose("remote", &cluster.backends[1..]);
+        cluster.every_client_reaches(&remote, &cluster.backends[1]);
+    }
+}
+
 impl Cluster {
+    fn start(builder: Builder) -> Self {
+        let lab = builder.start();
+        let client = lab.node(0).pod("client");
+        let backends = in_parallel(lab.nodes(), |node| {
+            node.pod(&format!("web-{}", node.name()))
+        });
+        Self {
+            lab,
+            client,
+            backends,
+        }
+    }
+
     fn clients(&self) -> [&Host; 3] {
         [&self.client, self.lab.node(0), self.lab.outside()]
     }
@@ -147,6 +162,7 @@ impl Cluster {
         for (protocol, to) in self.frontends(&service) {
             self.client.wait_for(protocol, to, &Outcome::Refused);
         }
+        self.every_try_is_refused(&service);
         self.lab.apply_service(&service);
         self.wait_for_backends(&service, &self.backends[2..]);
 
@@ -159,6 +175,26 @@ impl Cluster {
                 .outside()
                 .wait_for(protocol, node_port, &Outcome::Refused);
         });
+    }
+
+    /// The kernel would stop sending its own ICMP errors after six.
+    fn every_try_is_refused(&self, service: &Service) {
+        for (protocol, to) in self.frontends(service) {
+            for client in self.clients() {
+                client.enter(|| {
+                    for _ in 0..30 {
+                        let reply = Connection::open(protocol, None, to, deadline())
+                            .and_then(|flow| flow.greet());
+                        assert_eq!(
+                            Outcome::from(reply),
+                            Outcome::Refused,
+                            "{protocol} from {} to {to}",
+                            client.name()
+                        );
+                    }
+                });
+            }
+        }
     }
 
     /// Each round trip crosses the first node twice. XDP leaves a few packets to TC, by design.
