@@ -60,18 +60,18 @@ pub fn a_udp_flow_stays_with_a_draining_backend(lab: &Lab) {
 
 /// Senders that never pause, and never read, begin before there is anyone to deliver to.
 pub fn an_early_udp_sender_gets_through(lab: &Lab) {
-    enum Start {
-        NoService,
-        NoEndpoints,
-        NoLocalEndpoints,
+    enum Missing {
+        Service,
+        Endpoints,
+        LocalEndpoints,
     }
     in_parallel(
         [
-            Start::NoService,
-            Start::NoEndpoints,
-            Start::NoLocalEndpoints,
+            Missing::Service,
+            Missing::Endpoints,
+            Missing::LocalEndpoints,
         ],
-        |start| {
+        |missing| {
             let cast = Cast::new(lab).with_spec(
                 json!({"internalTrafficPolicy": "Local", "externalTrafficPolicy": "Local"}),
             );
@@ -81,11 +81,11 @@ pub fn an_early_udp_sender_gets_through(lab: &Lab) {
                         .wait_for(Protocol::Udp, cast.service.cluster_ip(family), &outcome);
                 }
             };
-            if !matches!(start, Start::NoService) {
+            if !matches!(missing, Missing::Service) {
                 lab.apply_service(&cast.service);
                 wait_for(Outcome::Refused);
             }
-            if matches!(start, Start::NoLocalEndpoints) {
+            if matches!(missing, Missing::LocalEndpoints) {
                 cast.set_backends([&cast.remote]);
                 wait_for(Outcome::Silent);
             }
