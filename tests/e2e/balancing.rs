@@ -27,6 +27,7 @@ fn services_from_the_api_server() {
     cluster.every_client_reaches(&local, &cluster.backends[0]);
     cluster.every_client_reaches(&remote, &cluster.backends[1]);
     cluster.hairpin(&local);
+    cluster.first_datagrams_survive_unknown_neighbours(&remote);
     cluster.even_spread(&everywhere);
     cluster.changes_are_followed();
     cluster.outside_traffic_is_carried_by(Counter::XdpForwarded, &remote);
@@ -131,6 +132,22 @@ impl Cluster {
             let reply = pod.request(protocol, to);
             assert_eq!(reply.backend, pod.name());
             assert!(!pod.ips().contains(&reply.source.ip()), "{reply:?}");
+        }
+    }
+
+    /// Nothing repeats a datagram, so it must wait while the next hop is resolved.
+    fn first_datagrams_survive_unknown_neighbours(&self, service: &Service) {
+        for (_, to) in self
+            .frontends(service)
+            .into_iter()
+            .filter(|&(protocol, _)| protocol == Protocol::Udp)
+        {
+            for client in self.clients() {
+                for node in &self.lab.nodes()[..2] {
+                    node.configure("neighbour flush dev eth0");
+                }
+                client.request(Protocol::Udp, to);
+            }
         }
     }
 
