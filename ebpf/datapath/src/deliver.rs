@@ -203,6 +203,12 @@ pub fn send<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) -> Ou
         address: work.route.destination,
     };
     packet.mark_handled();
-    packet.redirect_to_neighbour(work.route.device, &mut work.next_hop);
+    // A packet from the stack still carries its old route. If it has to wait for the neighbour,
+    // the kernel would send it to that route's next hop instead.
+    if P::HOOK.is_ingress() || work.notes.has(Notes::NEIGHBOUR_KNOWN) {
+        packet.redirect_to_neighbour(work.route.device, Some(&mut work.next_hop));
+    } else {
+        packet.redirect_to_neighbour(work.route.device, None);
+    }
     Outcome::Redirected
 }

@@ -137,8 +137,9 @@ pub trait Packet {
 
     fn route(&mut self, query: &mut RouteQuery) -> Routed;
     fn redirect(&mut self, device: IfIndex, how: Redirect);
-    /// Redirects through the kernel's neighbour table, which fills in the MACs.
-    fn redirect_to_neighbour(&mut self, device: IfIndex, next_hop: &mut NextHop);
+    /// Redirects through the kernel's neighbour table, which fills in the MACs. Without a next
+    /// hop the kernel routes the packet itself.
+    fn redirect_to_neighbour(&mut self, device: IfIndex, next_hop: Option<&mut NextHop>);
     /// Queues a copy to arrive on this device again.
     fn requeue_copy(&mut self) -> bool;
 }

@@ -315,10 +315,12 @@ impl<H: TcHook> Packet for Skb<H> {
     }
 
     #[inline(always)]
-    fn redirect_to_neighbour(&mut self, device: IfIndex, next_hop: &mut NextHop) {
-        let size = size_of::<NextHop>() as i32;
+    fn redirect_to_neighbour(&mut self, device: IfIndex, next_hop: Option<&mut NextHop>) {
+        let (next_hop, size) = next_hop.map_or((ptr::null_mut(), 0), |hop| {
+            (ptr::from_mut(hop), size_of::<NextHop>() as i32)
+        });
         // SAFETY: `NextHop` is laid out as the helper's parameters.
-        unsafe { helpers::bpf_redirect_neigh(device.0, ptr::from_mut(next_hop).cast(), size, 0) };
+        unsafe { helpers::bpf_redirect_neigh(device.0, next_hop.cast(), size, 0) };
     }
 
     #[inline(always)]

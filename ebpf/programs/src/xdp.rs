@@ -151,5 +151,5 @@ impl Packet for Frame {
     // XDP_TX meets no egress hook and needs no target.
     fn mark_handled(&mut self) {}
     fn redirect(&mut self, _: IfIndex, _: Redirect) {}
-    fn redirect_to_neighbour(&mut self, _: IfIndex, _: &mut NextHop) {}
+    fn redirect_to_neighbour(&mut self, _: IfIndex, _: Option<&mut NextHop>) {}
 }
