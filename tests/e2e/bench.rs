@@ -4,9 +4,9 @@ use fairlead_lab::bench::{self, Form, Report};
 
 #[test]
 fn the_cheap_groups_give_rows() {
-    let report = bench::measure(Form::Smoke, &["traffic", "pods", "growth"]);
+    let report = bench::measure(Form::Smoke, &["traffic", "pods", "growth", "policy"]);
     assert_eq!(report.failed, [""; 0]);
-    for id in ["latency", "cni-add", "growth-start"] {
+    for id in ["latency", "cni-add", "growth-start", "policy-label-change"] {
         assert!(report.rows.iter().any(|row| row.id == id), "no row {id}");
     }
     assert!(report.rows.iter().all(|row| row.ratio > Some(0.0)));

@@ -230,6 +230,16 @@ impl Scene<'_> {
         );
         let status = node.fairlead_command(&["status"]).output().unwrap();
         assert!(String::from_utf8_lossy(&status.stdout).contains("default/slip"));
+
+        let blocks = (0..400).map(|it| json!({"ipBlock": {"cidr": format!("fd00:{it}::/32")}}));
+        let ports = (1..400).map(|port| json!({"port": port}));
+        let rule = json!({"from": Vec::from_iter(blocks), "ports": Vec::from_iter(ports)});
+        let spec = json!({"podSelector": role("friend"), "ingress": [rule, {}]});
+        lab.apply_object(&network_policy("slip", spec));
+        node.agent.wait_for_log(
+            "pod default/friend is denied more than its policies (NetworkPolicy default/slip)",
+        );
+        assert_closed(lab, stranger, friend);
         lab.delete_object(&slip);
     }
 

@@ -218,7 +218,7 @@ fn pod(index: u32) -> Value {
 fn network_policy(index: u32) -> Value {
     let (subject, peer, port) = match index.checked_sub(SELECTING) {
         None => {
-            let own_port = if index % 2 == 0 { 0 } else { index };
+            let own_port = if index.is_multiple_of(2) { 0 } else { index };
             (
                 SERVER / REPLICAS,
                 json!({"app": app(index)}),

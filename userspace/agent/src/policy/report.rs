@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use fairlead_model::objects::{Kind, Object, ObjectKey, Policy, PolicyId};
-use fairlead_model::policy::{Policies, Reason};
+use fairlead_model::policy::{MOST_PAIRS, Policies, Reason};
 
 use super::State;
 use crate::health::Health;
@@ -79,10 +79,7 @@ impl Reporter {
         self.health.set_problem("policies", faulty);
 
         let awaiting: BTreeSet<_> = (state.model.local_pods().iter())
-            .filter(|(_, pod)| {
-                let mut lists = pod.enforcement.iter().flat_map(|it| it.lists());
-                lists.any(|list| list.reasons == [Reason::AwaitingObject])
-            })
+            .filter(|(_, pod)| pod.is_closed_as(&Reason::AwaitingObject))
             .map(|(ip, pod)| {
                 if pod.key.name.is_empty() {
                     ip.to_string()
@@ -98,7 +95,11 @@ impl Reporter {
     }
 
     fn failures(&mut self, state: &State) {
-        let failed: BTreeMap<_, _> = (state.tables.faults())
+        let too_many = format!("its rules have over {MOST_PAIRS} pairs of a peer and a port");
+        let too_large = (state.model.local_pods().iter())
+            .filter(|(_, pod)| pod.is_closed_as(&Reason::NotProgrammed))
+            .map(|(&ip, _)| (ip, &*too_many));
+        let failed: BTreeMap<_, _> = (state.tables.faults().chain(too_large))
             .filter_map(|(ip, cause)| {
                 let pod = state.model.local_pods().get(&ip)?;
                 Some((&pod.key, (pod, cause)))
@@ -110,8 +111,8 @@ impl Reporter {
             let ids = BTreeSet::from_iter(lists.flat_map(|list| &list.policies));
             let policies = summary("policies", &ids, ids.len()).unwrap_or_default();
             tracing::error!(
-                "pod {key} is denied more than its {policies} say: {cause}. Narrow their \
-                 selectors, or check the agent's memory limit; Fairlead keeps trying"
+                "pod {key} is denied more than its {policies} say: {cause}. Narrow \
+                 them, or check the agent's memory limit; Fairlead keeps trying"
             );
             let news = ids
                 .into_iter()

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::intern::{Interned, Pool};
 use super::wire::List;
@@ -24,8 +25,16 @@ fn label(key: Box<str>, value: Box<str>) -> Label {
     LABELS.intern(KeyValue { key, value })
 }
 
-/// A `null` value is the empty string, as it is to the API server.
-type WireLabels = BTreeMap<Box<str>, Option<Box<str>>>;
+type WireLabels = BTreeMap<Box<str>, Value>;
+
+/// In a file `version: 1` is a number. Refusing the pod for it would leave it without labels.
+fn text(value: Value) -> Box<str> {
+    match value {
+        Value::String(text) => text.into(),
+        Value::Null => Box::default(),
+        other => other.to_string().into(),
+    }
+}
 
 /// An object's labels, in the order of their keys.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
@@ -36,7 +45,7 @@ impl From<WireLabels> for LabelSet {
     fn from(wire: WireLabels) -> Self {
         let labels = wire.into_iter();
         Self(Box::from_iter(
-            labels.map(|(key, value)| label(key, value.unwrap_or_default())),
+            labels.map(|(key, value)| label(key, text(value))),
         ))
     }
 }

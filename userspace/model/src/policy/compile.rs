@@ -16,6 +16,9 @@ use crate::objects::{
 /// the first that matches. More are merged, and it names one of those that match.
 const FEW_RULES: usize = 8;
 
+/// Each pair of a peer and a port takes memory, and one small object can hold millions.
+pub const MOST_PAIRS: usize = 100_000;
+
 pub struct Compiler<'a> {
     pub pod: &'a Traits,
     pub direction: Direction,
@@ -45,6 +48,16 @@ impl Compiler<'_> {
             return None;
         }
         let mut layout = Layout::new(sets, [ids(&admin), ids(&last)].concat());
+        let rules = admin
+            .iter()
+            .chain(&last)
+            .filter_map(|it| it.rules(direction));
+        let pairs = rules
+            .flatten()
+            .map(|rule| rule.peers.len() * rule.ports.len());
+        if pairs.sum::<usize>() > MOST_PAIRS {
+            return Some(layout.finish(Then::Deny, Reason::NotProgrammed));
+        }
         self.tier(&admin, &mut layout);
         self.tier(&last, &mut layout);
         Some(if is_isolated {

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 
-use super::Enforcement;
 use super::directory::{Directory, remove_from};
 use super::named_ports::Lookup;
+use super::{Enforcement, Reason};
 use crate::objects::{ObjectKey, Pod, PodUid, Profile};
 
 #[derive(Clone, Debug)]
@@ -36,6 +36,12 @@ impl LocalPod {
             is_nameless,
             lookups: Vec::new(),
         }
+    }
+
+    /// Whether it is closed in a direction for this reason alone, in place of having rules.
+    pub fn is_closed_as(&self, reason: &Reason) -> bool {
+        let mut lists = self.enforcement.iter().flat_map(Enforcement::lists);
+        lists.any(|list| matches!(&list.reasons[..], [only] if only == reason))
     }
 
     fn follow(&mut self, object: &Pod) {

@@ -26,6 +26,7 @@ use crate::objects::{
     Traits,
 };
 use compile::Compiler;
+pub use compile::MOST_PAIRS;
 use directory::Directory;
 pub use list::{Peers, Reason, RuleId, RuleList, Step, Then};
 pub use locals::LocalPod;
@@ -143,7 +144,8 @@ impl Policies {
         let key = object.key();
         match object {
             Object::Pod(pod) => {
-                if self.directory.set_pod(&key, Some(pod.clone())) {
+                let is_news = self.directory.set_pod(&key, Some(pod.clone()));
+                if is_news {
                     self.locals.follow(&pod, &mut self.directory);
                 }
             }

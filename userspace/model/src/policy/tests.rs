@@ -239,6 +239,30 @@ fn a_label_change_moves_one_address_and_only_used_sets_exist() {
 }
 
 #[test]
+fn a_policy_too_large_to_compile_closes_its_pods() {
+    let peers = Vec::from_iter((0..1000).map(|it| json!({"podSelector": app(&it.to_string())})));
+    let ports = Vec::from_iter((1..=1000).map(|port| json!({"port": port})));
+    let mut model = model(
+        true,
+        [json!({"ingress": [{"from": peers, "ports": ports}]})],
+    );
+    let list = ingress(&mut model).unwrap();
+    assert_eq!((list.steps[0].then, list.policies.len()), (Then::Deny, 1));
+    assert!(model.local_pods()[&ip(LOCAL)].is_closed_as(&Reason::NotProgrammed));
+}
+
+#[test]
+fn a_label_that_a_file_gives_as_a_number_counts() {
+    let mut model = model(true, [json!({"podSelector": app("1")})]);
+    model.apply(object(
+        Kind::Pod,
+        "web",
+        json!({"metadata": {"labels": {"app": 1}}}),
+    ));
+    assert!(ingress(&mut model).is_some());
+}
+
+#[test]
 fn a_hundred_policies_make_a_short_walk() {
     let spec = |port: u16, peer: u16| {
         let peers = json!([{"podSelector": app(&peer.to_string())}]);
