@@ -6,7 +6,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
-use object::{Object, ObjectSection};
+use object::elf::FileHeader64;
+use object::read::elf::{FileHeader, SectionHeader};
+use object::{LittleEndian, Object, ObjectSection};
 
 const OBJECTS: &[&str] = &["programs", "yardstick"];
 
@@ -86,7 +88,37 @@ fn embed(built: &Path, copy: &Path) -> Result<(), Box<dyn Error>> {
         .and_then(|section| section.file_range())
         .ok_or("it has no .BTF.ext section")?;
     bytes[usize::try_from(start)?..][LINE_TABLE_LENGTH].fill(0);
-    Ok(std::fs::write(copy, bytes)?)
+    Ok(std::fs::write(copy, without_dwarf(&bytes)?)?)
+}
+
+/// Empties the DWARF sections, which are most of an object and of no use to the kernel. Every
+/// section keeps its index, so symbols and relocations stay valid.
+fn without_dwarf(object: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
+    const ORDER: LittleEndian = LittleEndian;
+    let mut file = *FileHeader64::<LittleEndian>::parse(object)?;
+    let sections = file.sections(ORDER, object)?;
+    let mut headers: Vec<_> = sections.iter().copied().collect();
+    let mut bytes = vec![0; size_of_val(&file)];
+    // The first header stands for no section.
+    for header in headers.iter_mut().skip(1) {
+        let name = sections.section_name(ORDER, header)?;
+        let data = header.data(ORDER, object)?;
+        header.sh_offset.set(ORDER, bytes.len() as u64);
+        if name
+            .strip_prefix(b".rel")
+            .unwrap_or(name)
+            .starts_with(b".debug_")
+        {
+            header.sh_size.set(ORDER, 0);
+        } else {
+            bytes.extend(data);
+            bytes.resize(bytes.len().next_multiple_of(8), 0);
+        }
+    }
+    file.e_shoff.set(ORDER, bytes.len() as u64);
+    bytes.extend(object::bytes_of_slice(&headers));
+    bytes[..size_of_val(&file)].copy_from_slice(object::bytes_of(&file));
+    Ok(bytes)
 }
 
 fn check_toolchain() -> Result<(), String> {
