@@ -36,6 +36,13 @@ securityContext:
   allowPrivilegeEscalation: {{ has "SYS_ADMIN" . }}
   seccompProfile:
     type: RuntimeDefault
+  {{- if . }}
+  # The default AppArmor profile forbids writing under /sys/fs/bpf, and SELinux's the node's files.
+  appArmorProfile:
+    type: Unconfined
+  seLinuxOptions:
+    type: spc_t
+  {{- end }}
   capabilities:
     drop: [ALL]
     {{- with . }}

@@ -120,6 +120,9 @@ flags! {
         NODE_PORTS = 1,
         /// What the pod's rules deny is reported and let through.
         AUDIT = 2,
+        /// Rules somewhere may deny this pod by name, so no frontend may hide who it is: its source
+        /// is not translated, and other nodes' NodePorts are served here.
+        KEEPS_SOURCE = 3,
     }
 }
 

@@ -7,7 +7,7 @@ use crate::dispatch::without_flow;
 use crate::packet::Sum;
 use crate::wire::{self, Icmp, Ports, Tcp, Udp};
 use crate::work::{Place, Step, Traits, ensure};
-use crate::{Hook, Packet, Tables, Work, flows, parse, rewrite, route, track};
+use crate::{Hook, Packet, Tables, Work, flows, parse, policy, rewrite, route, track};
 
 /// Finds the flow, translates the error and its quote, and resolves the way out.
 #[inline(always)]
@@ -25,6 +25,9 @@ pub fn translate<const N: usize, P: Packet, T: Tables>(
             sender == packet.device() && track::is_owner(packet, &work.own.flow),
             DropReason::ForgedSource,
         )?;
+    }
+    if work.own.flow.generation != work.generation {
+        policy::judge(tables, work)?;
     }
     route::refresh(packet, tables, work)?;
     if work.own.flow.translated == work.own.key.tuple || work.own.flow.exit == Exit::TUNNEL {

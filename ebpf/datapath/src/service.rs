@@ -3,7 +3,7 @@
 use fairlead_abi::{
     Action, Addr, Affinity, AffinityKey, Backend, BackendKey, Choice, ChoiceFlags, Client,
     DeviceFlags, DropReason, Flow, FlowFlags, FlowKey, FrontendFlags, FrontendKey, LocalFlags,
-    Member, MemberFlags, MemberKey, Port, Protocol, RangeFlags, Scope, SourceRangeKey,
+    Member, MemberFlags, MemberKey, Port, Protocol, RangeFlags, Scope, Side, SourceRangeKey,
 };
 
 use crate::tables::{
@@ -51,6 +51,18 @@ pub fn find<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bo
         .get(LOCALS, &work.keys.frontend.address)
         .map(|local| local.flags)
     else {
+        if keeps_source(tables, work)
+            && route::range_of(
+                tables,
+                &mut work.keys.range,
+                &work.own.key.tuple.destination,
+            )
+            .has(RangeFlags::NODE)
+        {
+            work.keys.frontend.address = Addr::<N>::UNSPECIFIED.widen();
+            work.keys.frontend.scope = Scope::NODE_PORT;
+            return look(tables, work);
+        }
         work.keys.frontend.port = Port::NONE;
         work.keys.frontend.protocol = Protocol::ANY;
         return look(tables, work);
@@ -73,6 +85,14 @@ fn look<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
         .get(FRONTENDS, &work.keys.frontend)
         .map(|frontend| work.frontend = *frontend)
         .is_some()
+}
+
+#[inline(always)]
+fn keeps_source<const N: usize, T: Tables>(tables: &mut T, work: &Work<N>) -> bool {
+    work.own.key.side == Side::POD
+        && tables
+            .get(LOCALS, &work.own.key.tuple.source.widen())
+            .is_some_and(|pod| pod.flags.has(LocalFlags::KEEPS_SOURCE))
 }
 
 /// Applies `work.frontend` to a new connection: sets its backend, or ends it.
@@ -128,7 +148,7 @@ pub fn balance<const N: usize, P: Packet, T: Tables>(
     aim(flow, &work.backend);
     // A pod would answer itself directly, past the translation.
     let hairpin = flow.translated.destination == flow.translated.source;
-    if hairpin || work.choice.flags.has(ChoiceFlags::SNAT) {
+    if hairpin || (work.choice.flags.has(ChoiceFlags::SNAT) && !keeps_source(tables, work)) {
         work.note(Notes::SNAT);
     }
     Ok(())

@@ -90,20 +90,22 @@ pub fn resume<const N: usize, P: Packet, T: Tables>(
         return Ok(());
     }
 
+    let is_stale = work.own.flow.generation != work.generation;
     let over = !owned
         || work
             .own
             .flow
             .is_idle(work.own.key.protocol, &work.settings.timeouts, work.now)
-        || is_new_connection(work)
         || tunnel::overrules(work)
-        || (work.own.flow.generation != work.generation && !still_holds(packet, tables, work));
-    if over {
+        || (is_stale && !still_holds(packet, tables, work));
+    // A denied flow stays, even through a SYN, or its server's packets would open it again from
+    // their end.
+    if is_stale && !over && !(work.own.flow.state == FlowState::CLOSED && is_new_connection(work)) {
+        policy::judge(tables, work)?;
+    }
+    if over || is_new_connection(work) {
         flows::remove(tables, &mut work.own);
         flows::remove(tables, &mut work.twin);
-    } else if work.own.flow.generation != work.generation {
-        // A denied flow stays, so that its server's packets cannot open it again from their end.
-        policy::judge(tables, work)?;
     }
     work.own.flow.generation = work.generation;
     Ok(())

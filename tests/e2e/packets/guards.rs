@@ -1,6 +1,6 @@
 //! Forged, broken and foreign packets.
 
-use fairlead_abi::{ChoiceFlags, DropReason, FrontendFlags, Protocol};
+use fairlead_abi::{ChoiceFlags, DropReason, FrontendFlags, Local, Protocol, RuleListId};
 use fairlead_lab::Family;
 use fairlead_lab::addresses::{gateway, pod_range};
 use fairlead_lab::rig::{
@@ -16,6 +16,7 @@ fn bad_packets_do_no_harm() {
         sources_cannot_be_forged,
         only_nodes_reach_the_tunnel,
         a_host_port_takes_only_the_nodes_addresses,
+        a_cut_connection_stays_cut,
         truncated_packets_leave_flows_alone,
         foreign_traffic_passes_byte_for_byte,
     ]);
@@ -108,6 +109,43 @@ fn a_host_port_takes_only_the_nodes_addresses(rig: &Rig, family: Family) {
             rig.send(At::FromPod(0), ends, Segment::Udp).destination,
             reached
         );
+    }
+}
+
+fn a_cut_connection_stays_cut(rig: &Rig, family: Family) {
+    let ends = (at(pod_ip(family, 0), 45_000), at(pod_ip(family, 2), 80));
+    rig.connect(At::FromPod(0), ends, At::FromPod(2));
+    let set_rules = |ingress_rules| {
+        let (locals, address) = (&rig.maps().locals, ends.1.ip().into());
+        let local = locals.get(&address).unwrap().unwrap();
+        locals
+            .insert(
+                &address,
+                &Local {
+                    ingress_rules,
+                    ..local
+                },
+            )
+            .unwrap();
+        rig.maps().generation.raise().unwrap();
+    };
+    let reply = Frame::new(ends.1, ends.0, Segment::ACK);
+    let attempts = [
+        (
+            At::FromPod(0),
+            Frame::new(ends.0, ends.1, Segment::tcp(0x02, 9, 0)),
+        ),
+        (At::FromPod(2), reply.clone()),
+        (At::FromPod(0), Frame::new(ends.0, ends.1, Segment::ACK)),
+        (At::FromPod(0), reply.refused_by(ends.0.ip(), 100)),
+    ];
+    set_rules(RuleListId::CLOSED);
+    for (hook, frame) in &attempts {
+        assert_eq!(rig.refusal(*hook, frame), DropReason::IngressPolicy);
+    }
+    set_rules(RuleListId::OPEN);
+    for (hook, frame) in &attempts {
+        rig.forward(*hook, frame);
     }
 }
 

@@ -7,7 +7,7 @@ use fairlead_lab::{Family, Host, Lab, Outcome, POD_PORT, Pod, Protocol, in_paral
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
-use super::{friends_only, pod_as, wait_until_closed, wait_until_open};
+use super::{cluster_policy, friends_only, pod_as, role, wait_until_closed, wait_until_open};
 
 const HOST_PORT: u16 = 9000;
 
@@ -43,6 +43,7 @@ fn a_denied_pod_cannot_get_round_policy() {
     }
     scene.by_extension_header();
     scene.by_node_port_and_host_port();
+    scene.by_hiding_from_a_deny();
 }
 
 fn send(from: &Host, source: Option<SocketAddr>, to: SocketAddr, payload: &[u8]) {
@@ -166,6 +167,43 @@ impl Scene<'_> {
         wait_until("the friend's packet to arrive", || {
             self.server.server().datagrams() > before
         });
+    }
+
+    /// A `Deny` names pods, so it would miss one behind a node's address.
+    fn by_hiding_from_a_deny(&self) {
+        let lab = self.lab;
+        let service = lab.service("exposed").backends([&self.server]).exposed();
+        lab.apply_service(&service);
+        let ways = |family| {
+            let port = service.node_port();
+            let node_ports = lab
+                .nodes()
+                .iter()
+                .map(move |node| node.address(family, port));
+            node_ports.chain([service.load_balancer_ip(family)])
+        };
+        let pods = |name| json!({"pods": {"podSelector": role(name)}});
+        for rules in [
+            json!({"subject": pods("server"), "ingress": [{"action": "Deny", "from": [pods("none")]}]}),
+            json!({"subject": pods("none"), "egress": [{"action": "Deny", "to": [pods("server")]}]}),
+        ] {
+            let mut policy = cluster_policy("no-strangers", rules);
+            policy["spec"]["tier"] = "Admin".into();
+            policy["spec"]["priority"] = 1.into();
+            lab.apply_object(&policy);
+            in_parallel(Family::BOTH.into_iter().flat_map(&ways), |way| {
+                self.friend.reach(Protocol::Udp, way);
+                in_parallel(&self.strangers, |it| {
+                    it.wait_for(Protocol::Udp, way, &Outcome::Silent)
+                });
+            });
+            lab.delete_object(&policy);
+            in_parallel(Family::BOTH.into_iter().flat_map(&ways), |way| {
+                self.strangers
+                    .iter()
+                    .for_each(|it| drop(it.reach(Protocol::Udp, way)));
+            });
+        }
     }
 
     /// A node that translates the source must not lend the connection its own right to its pods.

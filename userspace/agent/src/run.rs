@@ -62,8 +62,10 @@ async fn serve(options: &Options) -> Result<()> {
             (Events::default(), None)
         }
         None => {
+            let has_rules = datapath.maps().rules.entries().next().is_some();
             let (events, pods) =
-                source::kube::spawn(options, sender, health.clone(), metrics.clone()).await?;
+                source::kube::spawn(options, has_rules, sender, health.clone(), metrics.clone())
+                    .await?;
             (events, Some(pods))
         }
     };

@@ -41,6 +41,10 @@ impl Allocator {
             .or_else(|| self.released.iter().copied().find(is_free))
     }
 
+    pub fn is_new(&self) -> bool {
+        self.last.is_empty()
+    }
+
     pub fn take(&mut self, ip: IpAddr) {
         self.released.retain(|&released| released != ip);
         self.last.retain(|last| last.is_ipv4() != ip.is_ipv4());

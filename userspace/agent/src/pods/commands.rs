@@ -81,6 +81,11 @@ impl Pods {
 
     fn reserve(&self, turn: &Turn<'_>, request: AddRequest) -> Result<Pod> {
         let mut state = self.state();
+        if let Some(offer) = state.offer.as_ref().filter(|_| state.allocator.is_new()) {
+            // After a reboot, Pod objects still show the addresses that their pods had before.
+            let claimed = self.policy.claimed_in(offer.ranges.clone());
+            state.allocator.release(&claimed);
+        }
         let (addresses, mtu) = state.next_addresses()?;
         let AddRequest {
             attachment,

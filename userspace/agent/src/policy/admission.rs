@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use fairlead_api::cni::PodIdentity;
 use fairlead_model::objects::{ObjectKey, PodUid};
 use fairlead_model::policy::Policies;
+use ipnet::IpNet;
 
 use super::worker::Command;
 use super::{Enforcer, STOPPED, identify};
@@ -58,6 +59,12 @@ impl Enforcer {
             Some(fault) => bail!("its network policy cannot be put in force: {fault}"),
             None => Ok(()),
         }
+    }
+
+    /// The addresses in these ranges that other nodes take to be some pod's.
+    pub fn claimed_in(&self, ranges: Vec<IpNet>) -> Vec<IpAddr> {
+        let claimed = self.ask(move |state| state.model.claimed_in(&ranges));
+        claimed.blocking_recv().unwrap_or_default()
     }
 
     fn await_objects(&self, key: &ObjectKey, uid: Option<PodUid>) -> Result<()> {

@@ -15,6 +15,7 @@ pub(super) struct Binding {
     pub egress: RuleListId,
     pub revision: Revision,
     pub audit: bool,
+    pub keeps_source: bool,
 }
 
 impl Binding {
@@ -23,6 +24,7 @@ impl Binding {
         egress: RuleListId::CLOSED,
         revision: Revision(0),
         audit: false,
+        keeps_source: false,
     };
 
     fn of(local: Local) -> Self {
@@ -31,6 +33,7 @@ impl Binding {
             egress: local.egress_rules,
             revision: local.revision,
             audit: local.flags.has(LocalFlags::AUDIT),
+            keeps_source: local.flags.has(LocalFlags::KEEPS_SOURCE),
         }
     }
 
@@ -39,7 +42,10 @@ impl Binding {
             ingress_rules: self.ingress,
             egress_rules: self.egress,
             revision: self.revision,
-            flags: local.flags.with(LocalFlags::AUDIT, self.audit),
+            flags: local
+                .flags
+                .with(LocalFlags::AUDIT, self.audit)
+                .with(LocalFlags::KEEPS_SOURCE, self.keeps_source),
             ..local
         }
     }

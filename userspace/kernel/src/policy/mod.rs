@@ -161,6 +161,7 @@ impl PolicyTables {
             egress,
             revision,
             audit: pod.wanted.audit,
+            keeps_source: pod.wanted.keeps_source,
         };
         pod.binding = Some(binding);
         self.entries.bind(ip, binding).unwrap_or_else(|error| {

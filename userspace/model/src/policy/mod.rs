@@ -50,6 +50,8 @@ pub struct Enforcement {
     pub ingress: Option<Arc<RuleList>>,
     pub egress: Option<Arc<RuleList>>,
     pub audit: bool,
+    /// A cluster policy may deny this pod by name, which a translated source would hide.
+    pub keeps_source: bool,
 }
 
 impl Enforcement {
@@ -106,6 +108,19 @@ impl Policies {
     pub fn pod_at(&self, ip: IpAddr) -> Option<ObjectKey> {
         let local = self.local_pods().get(&ip).map(|local| local.key.clone());
         local.or_else(|| self.directory.claimant(ip).map(|pod| pod.key()))
+    }
+
+    /// The addresses in these ranges that Pod objects show.
+    pub fn claimed_in(&self, ranges: &[IpNet]) -> Vec<IpAddr> {
+        let shown = self
+            .directory
+            .pods()
+            .values()
+            .flat_map(|pod| &pod.addresses)
+            .copied();
+        shown
+            .filter(|ip| ranges.iter().any(|range| range.contains(ip)))
+            .collect()
     }
 
     pub fn pod(&self, key: &ObjectKey) -> Option<&Arc<Pod>> {
@@ -299,6 +314,7 @@ impl Policies {
                 ingress,
                 egress,
                 audit,
+                keeps_source: self.policies.contains_key(""),
             },
             lookups,
         )

@@ -26,6 +26,7 @@ use watch::Watcher;
 /// server that does not answer is tried for as long as it takes.
 pub async fn spawn(
     options: &Options,
+    has_rules: bool,
     updates: Updates,
     health: Health,
     metrics: Metrics,
@@ -46,6 +47,7 @@ pub async fn spawn(
         let watcher = Watcher {
             kind,
             selector: selector(kind, options),
+            has_rules,
             api: api.clone(),
             outage: outage.clone(),
             updates: updates.clone(),

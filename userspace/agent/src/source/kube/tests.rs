@@ -48,6 +48,7 @@ impl Script {
     fn watch(&self, kind: Kind) -> mpsc::Receiver<Update> {
         let (updates, received) = mpsc::channel(16);
         let watcher = Watcher {
+            has_rules: false,
             kind,
             selector: None,
             api: self.api.clone(),

@@ -36,6 +36,8 @@ const ABSENT_API_PAUSE: Duration = Duration::from_secs(60);
 pub struct Watcher {
     pub kind: Kind,
     pub selector: Option<(&'static str, String)>,
+    /// The last agent left rules in the kernel, which may have come from this kind.
+    pub has_rules: bool,
     pub api: Arc<Api>,
     pub outage: Arc<Outage>,
     pub updates: Updates,
@@ -175,7 +177,11 @@ impl Watcher {
         (progress.version, progress.failures) = (None, 0);
         progress.absences = progress.absences.saturating_add(1);
         // Policies that were there are not dropped on one server's word.
-        let enough = if progress.has_listed { 3 } else { 1 };
+        let enough = if progress.has_listed || self.has_rules {
+            3
+        } else {
+            1
+        };
         if progress.absences == enough {
             tracing::debug!("the cluster does not define {}", self.kind);
             self.send(Update::none_of(self.kind)).await;
