@@ -81,9 +81,8 @@ pub fn verify(tarball: &Path) -> Result<()> {
         .current_dir(outside)
         .args(["install", "--locked", "--root", "installed", "--git"])
         .arg(format!("file://{}", paths::checkout().display()))
-        // Spares building the dependencies again.
-        .arg("--target-dir")
-        .arg(paths::target())
+        // In the checkout's target directory, cargo would take stale crates for the commit's.
+        .args(["--target-dir", "target"])
         .args(BINARIES)
         .run()?;
     demo_with(&outside.join("installed/bin"))
