@@ -27,7 +27,7 @@ pub struct Applied {
     pub own: OwnDevices,
     pub node_port_addresses: Vec<IpAddr>,
     pub changes: u64,
-    /// The changes that were needed although the plan was the same as before.
+    /// The changes that were needed although the same was wanted as before.
     pub repairs: u64,
     /// What the plan left out. Another pass would not help.
     pub problems: Vec<String>,
@@ -63,7 +63,7 @@ pub struct Network {
     sysctls: Sysctls,
     attacher: attach::Attacher,
     /// The last plan, if the kernel took all of it.
-    in_force: Option<Plan>,
+    in_force: Option<(OwnDevices, Plan)>,
 }
 
 impl Network {
@@ -91,7 +91,8 @@ impl Network {
         }
         .own_devices();
         let host_device = self.ensure_own_devices(&own, &host, &mut tally)?;
-        if tally.changes > 0 {
+        let device_changes = tally.changes;
+        if device_changes > 0 {
             (host, routes) = self.observe()?;
         }
         let plan = Inputs {
@@ -109,12 +110,13 @@ impl Network {
             return Err(error);
         }
         let applied = Applied {
-            own,
-            repairs: if in_force.as_ref() == Some(&plan) {
-                tally.changes
-            } else {
-                0
+            repairs: match in_force {
+                Some((_, last)) if last == plan => tally.changes,
+                // A device that was made again has a new index, and that changes the plan.
+                Some((last, _)) if last == own => device_changes,
+                _ => 0,
             },
+            own: own.clone(),
             node_port_addresses: plan.node_port_addresses.clone(),
             changes: tally.changes,
             problems: plan
@@ -125,7 +127,7 @@ impl Network {
                 .collect(),
             failures: tally.failures,
         };
-        self.in_force = applied.failures.is_empty().then_some(plan);
+        self.in_force = applied.failures.is_empty().then_some((own, plan));
         Ok(applied)
     }
 
