@@ -93,11 +93,7 @@ fn restarts_lose_nothing_with_either_mechanism() {
             );
         }
     });
-    assert!(
-        node.agent
-            .log()
-            .contains("keeping the pinned flow tables of 65536 flows")
-    );
+    assert_eq!(node.maps().max_flows(), 32768);
 }
 
 #[test]

@@ -284,6 +284,18 @@ impl Map {
         unsafe { bpf(Command::Update, &mut self.element(key, address(value))) }.map(drop)
     }
 
+    /// Fails with `EEXIST` rather than replace an entry.
+    pub fn create(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
+        const NO_EXIST: u64 = 1;
+        self.entries_in(key, value)?;
+        let mut attributes = ElementAttributes {
+            flags: NO_EXIST,
+            ..self.element(key, address(value))
+        };
+        // SAFETY: both buffers hold at least one entry.
+        unsafe { bpf(Command::Update, &mut attributes) }.map(drop)
+    }
+
     pub fn delete(&self, key: &[u8]) -> io::Result<()> {
         if key.len() != self.layout.key_size {
             return Err(io::ErrorKind::InvalidInput.into());

@@ -1,9 +1,9 @@
-//! Loads the programs over new or adopted maps. Nothing here attaches them.
+//! Loads the programs over new or adopted maps. Nothing here adds an attachment.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use aya::maps::Map as LoadedMap;
@@ -17,6 +17,7 @@ use crate::maps::{GenerationHandle, Maps};
 use crate::pins::{DirectoryLock, Pins};
 use crate::preflight::{self, Capability};
 use crate::program_log::ProgramLog;
+use crate::resize::{self, Resize};
 
 /// The lines kept from the end of a verifier's log, where it gives its reason.
 const VERIFIER_LINES: usize = 20;
@@ -29,6 +30,12 @@ pub struct DatapathOptions {
     pub log_level: Option<tracing::Level>,
     /// Programs that are loaded only when first asked for.
     pub deferred_programs: Vec<&'static str>,
+}
+
+impl DatapathOptions {
+    fn max_flows(&self) -> Result<u32> {
+        self.max_flows.map_or_else(preflight::default_max_flows, Ok)
+    }
 }
 
 /// The programs, by their names in [`fairlead_abi::maps::programs`]. Cheap to clone.
@@ -88,19 +95,19 @@ pub struct Datapath {
 
 impl Datapath {
     /// Adopts the maps pinned under `bpffs`, or creates and pins them, and loads the programs of
-    /// `object`. No other agent can do the same until this value is dropped.
+    /// `object`. No other agent can do the same until this value is dropped. Flow tables of another
+    /// size are resized, which swaps the programs that are attached already.
     pub fn open(object: &[u8], bpffs: &Path, options: &DatapathOptions) -> Result<Self> {
         check_node()?;
         let pins = Pins::at(bpffs);
         let lock = pins.claim()?;
+        let resize = Resize {
+            object,
+            bpffs,
+            max_flows: options.max_flows()?,
+        };
+        resize.run()?;
         let datapath = Self::load(object, Some(&pins.maps()), options)?;
-        let kept = datapath.maps.max_flows();
-        if let Some(asked) = options.max_flows.filter(|&asked| asked != kept) {
-            tracing::warn!(
-                "keeping the pinned flow tables of {kept} flows, so that open connections go on: \
-                 --max-flows {asked} takes effect after a reboot or `fairlead cleanup`"
-            );
-        }
         Ok(Self {
             _lock: Some(lock),
             ..datapath
@@ -131,7 +138,11 @@ impl Datapath {
     }
 
     fn load(object: &[u8], pinned: Option<&Path>, options: &DatapathOptions) -> Result<Self> {
-        let mut ebpf = create_maps(object, pinned, options)?;
+        let mut loader = Loader::new(options.max_flows()?, options.log_level);
+        if let Some(directory) = pinned {
+            loader = loader.pinned(directory)?;
+        }
+        let mut ebpf = loader.create_maps(object)?;
         // aya adopts whatever is pinned, so check the layouts before a program depends on them.
         let directory = pinned.unwrap_or(Path::new(""));
         let maps = Maps::collect(directory, |name| share_map(&ebpf, name))?;
@@ -150,35 +161,78 @@ fn check_node() -> Result<()> {
     preflight::check_capabilities(&Capability::DATAPATH)
 }
 
-fn create_maps(object: &[u8], pinned: Option<&Path>, options: &DatapathOptions) -> Result<Ebpf> {
-    let flows = (options.max_flows).map_or_else(preflight::default_max_flows, Ok)?;
-    let level = options.log_level.map_or(0, |level| match level {
-        tracing::Level::ERROR => aya_log::Level::Error,
-        tracing::Level::WARN => aya_log::Level::Warn,
-        tracing::Level::INFO => aya_log::Level::Info,
-        tracing::Level::DEBUG => aya_log::Level::Debug,
-        _ => aya_log::Level::Trace,
-    } as u8);
-    let mut loader = EbpfLoader::new();
-    loader
-        // The programs read no kernel structures.
-        .btf(None)
-        .override_global(aya_log::LEVEL, &level, false)
-        .map_max_entries(names::FLOWS_V4, names::confirmed_entries(flows))
-        .map_max_entries(names::FLOWS_V6, names::confirmed_entries(flows))
-        .map_max_entries(names::PENDING_V4, names::pending_entries(flows))
-        .map_max_entries(names::PENDING_V6, names::pending_entries(flows));
-    if let Some(directory) = pinned {
-        for name in names::PINNED {
+/// Says which maps the programs get, and sets their constants.
+pub(crate) struct Loader {
+    max_flows: u32,
+    log_level: u8,
+    resizing: u8,
+    /// Where each map is, or is to be, pinned.
+    pins: BTreeMap<String, PathBuf>,
+}
+
+impl Loader {
+    pub(crate) fn new(max_flows: u32, log_level: Option<tracing::Level>) -> Self {
+        let log_level = log_level.map_or(0, |level| match level {
+            tracing::Level::ERROR => aya_log::Level::Error,
+            tracing::Level::WARN => aya_log::Level::Warn,
+            tracing::Level::INFO => aya_log::Level::Info,
+            tracing::Level::DEBUG => aya_log::Level::Debug,
+            _ => aya_log::Level::Trace,
+        } as u8);
+        Self {
+            max_flows,
+            log_level,
+            resizing: 0,
+            pins: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn pinned(mut self, directory: &Path) -> Result<Self> {
+        for &name in names::PINNED {
             let path = directory.join(name);
             if let (true, Err(cause)) = (path.exists(), Map::open(&path)) {
                 let fault = format!("it does not open as a map: {cause}");
                 return Err(Error::Damaged { path, fault });
             }
-            loader.map_pin_path(name, path);
+            self.pins.insert(name.into(), path);
         }
+        Ok(self)
     }
-    loader.load(object).map_err(|error| load_error(&error))
+
+    /// Takes the flow tables from two directories. See [`names::RESIZING`].
+    pub(crate) fn resizing(mut self, written: &Path, also_read: &Path) -> Self {
+        self.resizing = 1;
+        for name in resize::TABLES {
+            let other = format!("{}{name}", names::OTHER_PREFIX);
+            self.pins.insert(name.into(), written.join(name));
+            self.pins.insert(other, also_read.join(name));
+        }
+        self
+    }
+
+    /// Each program is verified when it is first asked for.
+    pub(crate) fn load_lazily(&self, object: &[u8]) -> Result<Programs> {
+        let all = [programs::TC, &[programs::XDP]].concat();
+        Programs::load(self.create_maps(object)?, &all)
+    }
+
+    fn create_maps(&self, object: &[u8]) -> Result<Ebpf> {
+        let flows = self.max_flows;
+        let mut loader = EbpfLoader::new();
+        loader
+            // The programs read no kernel structures.
+            .btf(None)
+            .override_global(aya_log::LEVEL, &self.log_level, false)
+            .override_global(names::RESIZING, &self.resizing, true)
+            .map_max_entries(names::FLOWS_V4, names::confirmed_entries(flows))
+            .map_max_entries(names::FLOWS_V6, names::confirmed_entries(flows))
+            .map_max_entries(names::PENDING_V4, names::pending_entries(flows))
+            .map_max_entries(names::PENDING_V6, names::pending_entries(flows));
+        for (name, path) in &self.pins {
+            loader.map_pin_path(name, path.as_path());
+        }
+        loader.load(object).map_err(|error| load_error(&error))
+    }
 }
 
 fn share_map(ebpf: &Ebpf, name: &str) -> io::Result<Map> {

@@ -69,6 +69,9 @@ pub enum Error {
     #[error("the {map} table is full at {capacity} entries")]
     TableFull { map: &'static str, capacity: u32 },
 
+    #[error("{0} flows are open, and would not fit")]
+    TooManyFlows(usize),
+
     #[error("cannot {action}: {cause}")]
     Io { action: String, cause: io::Error },
 }

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use fairlead_abi::IfIndex;
-use fairlead_model::network::Link as Device;
+use fairlead_abi::maps::programs as names;
+use fairlead_model::network::{HOST_DEVICE, Link as Device, is_pod_device};
 
 use crate::bpf::Link;
 use crate::datapath::Programs;
@@ -202,6 +203,63 @@ impl Hooks {
             }
         }
         Ok(found)
+    }
+}
+
+/// Gives every hook that has a program of ours the one of `programs` for the same job, by the same
+/// mechanism. Returns the names of those that it used.
+pub(crate) fn swap_all(
+    netlink: &mut Netlink,
+    pins: &Pins,
+    programs: &Programs,
+) -> Result<Vec<&'static str>> {
+    let pinned = PinnedLinks::of(pins);
+    let mut used = Vec::new();
+    for device in netlink.links()?.into_values() {
+        for hook in Hook::ALL {
+            let name = program_on(&device, hook);
+            let mut swap = || {
+                if let Some((link, _)) = pinned.open(device.index, hook) {
+                    link.update(programs.fd(name)?)
+                        .doing(|| format!("swap {name} on {:?}", device.name))?;
+                    used.push(name);
+                }
+                if let Hook::Tc(direction) = hook
+                    && netlink.filter(device.index, direction)?.is_some()
+                {
+                    netlink.set_filter(device.index, direction, (name, programs.fd(name)?))?;
+                    used.push(name);
+                }
+                Ok(())
+            };
+            // A pod may go at any time.
+            if let Err(error) = swap()
+                && netlink.has_link(device.index)?
+            {
+                return Err(error);
+            }
+        }
+    }
+    Ok(used)
+}
+
+/// Which program a hook has, if it has one. Asking the kernel would take `CAP_SYS_ADMIN`.
+fn program_on(device: &Device, hook: Hook) -> &'static str {
+    let Hook::Tc(direction) = hook else {
+        return names::XDP;
+    };
+    let (ingress, egress) = if device.index == IfIndex::LOOPBACK || device.name == HOST_DEVICE {
+        return names::FROM_HOST;
+    } else if is_pod_device(&device.name) {
+        (names::FROM_POD, names::TO_POD)
+    } else if device.ethernet {
+        (names::FROM_NETWORK, names::TO_NETWORK)
+    } else {
+        (names::FROM_IP_DEVICE, names::TO_IP_DEVICE)
+    };
+    match direction {
+        Direction::Ingress => ingress,
+        Direction::Egress => egress,
     }
 }
 

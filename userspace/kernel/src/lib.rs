@@ -15,6 +15,7 @@ pub mod pod;
 pub mod policy;
 pub mod preflight;
 mod program_log;
+mod resize;
 #[cfg(test)]
 mod scratch;
 pub mod services;

@@ -50,6 +50,14 @@ impl<K: Pod, V: Pod> Table<K, V> {
         self.written(self.map.update(bytes_of(key), bytes_of(value)))
     }
 
+    /// Like [`Self::insert`], but leaves an entry that is there as it is.
+    pub fn insert_new(&self, key: &K, value: &V) -> Result<()> {
+        match self.map.create(bytes_of(key), bytes_of(value)) {
+            Err(error) if error.raw_os_error() == Some(libc::EEXIST) => Ok(()),
+            outcome => self.written(outcome),
+        }
+    }
+
     /// Inserts each key with its value, in order and in one call. After an error, some are in.
     pub fn insert_all(&self, keys: &[K], values: &[V]) -> Result<()> {
         if keys.is_empty() {
