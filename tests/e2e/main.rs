@@ -3,6 +3,7 @@
 mod allow_lists;
 mod balancing;
 mod bench;
+mod chaos;
 mod cluster;
 mod control_plane;
 mod direct_return;

@@ -17,6 +17,7 @@
 pub mod addresses;
 pub mod bench;
 mod builder;
+pub mod chaos;
 mod client;
 pub mod cluster;
 mod cni;

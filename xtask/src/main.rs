@@ -24,6 +24,7 @@ Each command first installs what it needs. Those marked * need root.
   setup                Only install what the tests need
   lint                 Run rustfmt and clippy
   bench [ARGS]       * Measure Fairlead beside its peers
+  chaos [ARGS]       * Kill, upgrade, flood and damage a node under load
   lab up|down|exec   * Keep a lab cluster running, for use with kubectl
   vm [--kernel 6.1|6.12] -- COMMAND...
                      * Run a command on an older kernel, under QEMU
@@ -75,6 +76,10 @@ fn dispatch(arguments: &[String]) -> Result<ExitCode> {
         ["bench", ..] => {
             let needs = [BpfToolchain, Network, Peers, Kubernetes];
             lab(&needs, Profile::Release, arguments)?;
+        }
+        ["chaos", ..] => {
+            let needs = [BpfToolchain, Network, Peers, Kubernetes];
+            lab(&needs, Profile::Debug, arguments)?;
         }
         ["lab", "up", ..] => {
             let needs = [BpfToolchain, Network, Kubernetes];

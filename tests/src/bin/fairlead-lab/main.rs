@@ -7,7 +7,7 @@ use std::panic;
 use std::process::ExitCode;
 
 use clap::Parser;
-use fairlead_lab::bench;
+use fairlead_lab::{bench, chaos};
 
 /// A Kubernetes cluster in network namespaces.
 #[derive(Parser)]
@@ -17,6 +17,8 @@ enum Action {
     Demo,
     /// Measure Fairlead beside its peers.
     Bench(bench::Arguments),
+    /// Kill, upgrade, flood and damage a node under load.
+    Chaos(chaos::Arguments),
     /// Start a lab with a real API server, and leave it running.
     Up(session::Shape),
     /// Stop the running lab.
@@ -36,6 +38,10 @@ fn main() -> ExitCode {
     let result = match Action::parse() {
         Action::Demo => demo::run(),
         Action::Bench(arguments) => bench::run(&arguments),
+        Action::Chaos(arguments) => {
+            chaos::run(&arguments);
+            Ok(())
+        }
         Action::Up(shape) => session::up(&shape),
         Action::Down => session::down(),
         Action::Exec(exec) => session::exec(&exec),

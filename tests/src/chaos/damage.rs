@@ -1,0 +1,159 @@
+//! Others meddle with what the agent made, or there is no room for it.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use bytemuck::Pod;
+use fairlead_abi::{Frontend, FrontendKey};
+use fairlead_kernel::Table;
+
+use super::load::Load;
+use super::stage::{Stage, metric};
+use crate::{Daemon, Family, Lab, Outcome, Protocol, eventually, wait_until};
+
+/// Traffic suffers until each repair, so there is no load here.
+pub fn repair(stage: &Stage) {
+    let node = stage.node();
+    let maps = node.maps();
+    let unpin = || {
+        let links = fs::read_dir(node.bpffs().join("links")).expect("listing the pins");
+        for pin in links.flatten().collect::<Vec<_>>() {
+            fs::remove_file(pin.path()).expect("removing a pin");
+        }
+    };
+    let run = |command| drop(node.run(command));
+    let harms: [(&str, &dyn Fn()); 9] = [
+        ("programs detached", &|| node.enter(unpin)),
+        ("IPv4 routes deleted", &|| run("ip -4 route flush proto 70")),
+        ("IPv6 routes deleted", &|| run("ip -6 route flush proto 70")),
+        ("frontends deleted", &|| empty(&maps.frontends)),
+        ("backends deleted", &|| empty(&maps.backends)),
+        ("local addresses deleted", &|| empty(&maps.locals)),
+        ("ranges deleted", &|| empty(&maps.ranges)),
+        ("host device deleted", &|| run("ip link del fairlead0")),
+        ("tunnel deleted", &|| run("ip link del fairlead-vxlan")),
+    ];
+    let whole = stage.footprint();
+    let mut slowest = Duration::ZERO;
+    for (name, harm) in harms {
+        let repairs = || metric(node, "fairlead_repairs_total");
+        let before = repairs();
+        let began = Instant::now();
+        harm();
+        wait_until(&format!("a repair to be counted: {name}"), || {
+            repairs() > before
+        });
+        stage.wait_for_footprint(&whole);
+        slowest = slowest.max(began.elapsed());
+        for (from, protocol, to) in stage.paths() {
+            from.reach(protocol, to);
+        }
+    }
+    let kinds = harms.len();
+    println!("  {kinds} kinds of damage mended and counted, in {slowest:.1?} at most (period: 2s)");
+}
+
+fn empty<K: Pod, V: Pod>(table: &Table<K, V>) {
+    for (key, _) in table.entries().flatten().collect::<Vec<_>>() {
+        table.remove(&key).expect("removing an entry");
+    }
+}
+
+/// An agent that refuses to start must leave the data path alone.
+pub fn stored_state(stage: &Stage) {
+    let node = stage.node();
+    let refuses = |words: &str| {
+        let log = tempfile::NamedTempFile::new_in(node.directory()).expect("making a log");
+        let agent = Daemon::new("another agent", log.path().to_owned());
+        agent.start(node.agent_command(&["--max-flows=40000"]));
+        let (status, said) = (agent.wait_for_exit(), agent.log());
+        assert!(status.code() == Some(1) && said.contains(words), "{said}");
+    };
+    let rename = |from: &str, to: &str| {
+        let maps = node.bpffs().join("maps");
+        (node.enter(|| fs::rename(maps.join(from), maps.join(to)))).expect("renaming a pin");
+    };
+    let swap = |one, other| {
+        rename(one, "v1/spare");
+        rename(other, one);
+        rename("v1/spare", other);
+    };
+    let whole = stage.footprint();
+    Load::STEADY.during(stage, || {
+        refuses("another Fairlead agent");
+        node.agent.kill();
+        rename("v1", "v99");
+        refuses("format 99");
+        rename("v99", "v1");
+        swap("v1/flows_v4", "v1/flows_v6");
+        refuses("flows_v4 is damaged");
+        swap("v1/flows_v4", "v1/flows_v6");
+
+        let records = fs::read_dir(node.state_dir().join("pods")).expect("listing the pods");
+        for record in records.flatten() {
+            fs::write(record.path(), r#"{"format": 1, "addr"#).expect("damaging a record");
+        }
+        stage.restart(&[]);
+        node.agent.wait_for_log("which is damaged");
+        assert_eq!(stage.footprint()["locals"], whole["locals"]);
+        let newcomer = node.pod("newcomer");
+        for taken in [&stage.client, &stage.backends[0]] {
+            assert!(!taken.ips().iter().any(|ip| newcomer.ips().contains(ip)));
+        }
+        newcomer.delete();
+    });
+    println!("  refused a second agent, an unknown format and a wrong map; survived cut records");
+}
+
+/// The agent adopts a pinned table whatever its size, so a small one stands in for a full one.
+pub fn full_table() {
+    let lab = Lab::builder().nodes(1).idle().start();
+    let node = lab.node(0);
+    let directory = node.bpffs().join("maps/v1");
+    (node.enter(|| fs::create_dir_all(&directory))).expect("making the pins' directory");
+    // A Service takes six entries: in each family TCP, UDP and one that rejects the rest.
+    node.run(&format!(
+        "bpftool map create {}/frontends type hash key {} value {} entries 20 name frontends flags 1",
+        directory.display(),
+        size_of::<FrontendKey>(),
+        size_of::<Frontend>(),
+    ));
+    node.start_agent(&[]);
+    let (client, web) = (node.pod("client"), node.pod("web"));
+    let services = ["a", "b", "c", "late"].map(|name| lab.service(name).backends([&web]));
+    let works = |service: &crate::Service| {
+        for (family, protocol) in lab.variants() {
+            client.reach(protocol, service.cluster_ip(family));
+        }
+    };
+    let [fitting @ .., late] = &services;
+    for service in fitting {
+        lab.apply_service(service);
+        works(service);
+    }
+    lab.apply_service(late);
+    let wait_for_failures = |expected| {
+        eventually("the count of Services left out", || {
+            let failed = metric(node, "fairlead_services_failed");
+            (failed == expected).then_some(()).ok_or(failed)
+        });
+    };
+    wait_for_failures(1);
+    wait_until("the status to name the Service", || {
+        let status = node.fairlead_command(&["status"]).output();
+        let status = status.expect("running fairlead").stdout;
+        let status = String::from_utf8_lossy(&status);
+        status.contains("default/late") && status.contains("frontends table is full")
+    });
+    let answered = |family| {
+        let outcome = client.probe(Protocol::Tcp, late.cluster_ip(family));
+        matches!(outcome, Outcome::Answered(_))
+    };
+    assert!(!Family::BOTH.into_iter().all(answered));
+    fitting.iter().for_each(works);
+
+    lab.delete_service(&fitting[0]);
+    works(late);
+    wait_for_failures(0);
+    println!("  the Service left out was named, the rest worked, and it got the next free room");
+}

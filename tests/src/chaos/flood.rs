@@ -1,0 +1,111 @@
+//! Far more flows than there is room for, none of which is ever answered.
+
+use std::net::SocketAddr;
+use std::thread;
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+
+use super::Run;
+use super::load::Load;
+use super::stage::{Stage, metric};
+use crate::addresses::{nth, outside_subnet};
+use crate::{Family, Host, Protocol, Service};
+
+pub fn run(stage: &Stage, run: &Run) {
+    let (lab, node) = (&stage.lab, stage.node());
+    let max_flows = run.pick(2048, 16_384);
+    let flag = format!("--max-flows={max_flows}");
+    stage.restart(&[&flag]);
+    assert_eq!(node.maps().max_flows(), max_flows);
+
+    let unused = lab.families().map(|family| nth(outside_subnet(family), 99));
+    let nowhere = Host::new("nowhere", (**lab.outside()).clone(), unused.collect());
+    for ip in nowhere.ips() {
+        lab.router()
+            .configure(&format!("route replace blackhole {ip}"));
+    }
+    let sink = lab.numbered_service("sink").exposed().backends([&nowhere]);
+    let frontends = node.maps().frontends;
+    let before = frontends.count().expect("counting frontends");
+    lab.apply_service(&sink);
+    crate::wait_until("the Service", || {
+        frontends.count().is_ok_and(|count| count >= before + 16)
+    });
+
+    let opened = || {
+        metric(
+            node,
+            r#"fairlead_datapath_events_total{event="flows_created"}"#,
+        )
+    };
+    let memory = || metric(node, "process_resident_memory_bytes") >> 10;
+    let memory_before = memory();
+    let established_only = Load {
+        new_connections: false,
+        ..Load::STEADY
+    };
+    established_only.during(stage, || {
+        for (family, protocol) in lab.variants() {
+            let version = family.pick("v4", "v6");
+            let table = |name, what| {
+                metric(
+                    node,
+                    &format!(r#"fairlead_map_{what}{{map="{name}_{version}"}}"#),
+                )
+            };
+            let (opened_before, confirmed) = (opened(), table("flows", "entries"));
+            send(lab.outside(), &sink, (family, protocol), 10 * max_flows);
+            let flows = opened() - opened_before;
+            assert!(flows >= u64::from(9 * max_flows), "only {flows} flows");
+            assert!(table("flows", "entries") <= confirmed);
+            let (pending, room) = (table("pending", "entries"), table("pending", "capacity"));
+            assert!(pending > room / 2, "the metrics show {pending} of {room}");
+            println!(
+                "  {family} {protocol}: {flows} flows at a table of {max_flows}; \
+                 {pending} of {room} pending entries"
+            );
+        }
+        for (from, protocol, to) in stage.paths() {
+            from.request(protocol, to);
+        }
+    });
+    let memory_after = memory();
+    println!("  the agent's memory went from {memory_before} to {memory_after} KiB");
+    assert!(memory_after < memory_before + (16 << 10));
+    lab.delete_service(&sink);
+    stage.restart(&[]);
+}
+
+/// Sends the first packet of `flows` different flows. Nobody checks their checksums.
+fn send(from: &Host, sink: &Service, (family, protocol): (Family, Protocol), flows: u32) {
+    let frontends = [
+        sink.cluster_ip(family),
+        sink.external_ip(family),
+        sink.load_balancer_ip(family),
+    ];
+    let (number, mut header) = match protocol {
+        Protocol::Tcp => (
+            socket2::Protocol::TCP,
+            vec![
+                0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0x50, 0x02, 0xff, 0xff, 0, 1, 0, 0,
+            ],
+        ),
+        Protocol::Udp => (socket2::Protocol::UDP, vec![0, 0, 0, 0, 0, 8, 0, 1]),
+    };
+    let domain = Domain::for_address(frontends[0]);
+    let socket = from.enter(|| Socket::new(domain, Type::RAW, Some(number)));
+    let socket = socket.expect("opening a raw socket");
+    for flow in 0..flows {
+        let to = frontends[flow as usize % frontends.len()];
+        let port = u16::try_from(1 + flow / 3).expect("a port for each flow");
+        header[..2].copy_from_slice(&port.to_be_bytes());
+        header[2..4].copy_from_slice(&to.port().to_be_bytes());
+        let to = SocketAddr::new(to.ip(), 0);
+        socket.send_to(&header, &to.into()).expect("sending");
+        // The tables are under test, and not the length of the kernel's queues.
+        if flow % 256 == 0 {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}

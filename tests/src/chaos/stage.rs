@@ -1,0 +1,152 @@
+//! The cluster that comes to harm, and ways to look at its first node.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::time::Duration;
+
+use fairlead_api::{Client, Status};
+
+use crate::{Builder, Host, Lab, Node, POD_PORT, Pod, Protocol, Server, Service};
+
+/// Every kind of hook is in use, XDP included.
+const USUAL_FLAGS: [&str; 3] = [
+    "--xdp=generic",
+    "--sync-period=2s",
+    "--conntrack-udp-timeout=20s",
+];
+
+/// Two nodes with a tunnel between them, and a Service with a backend on each.
+pub struct Stage {
+    pub client: Pod,
+    pub backends: [Pod; 2],
+    pub service: Service,
+    _outside_server: Server,
+    pub lab: Lab,
+}
+
+pub type Path<'a> = (&'a Host, Protocol, std::net::SocketAddr);
+
+impl Stage {
+    pub fn with_manifests() -> Self {
+        Self::new(Lab::builder())
+    }
+
+    pub fn new(builder: Builder) -> Self {
+        let lab = builder.subnets(&[0, 1]).flags(&USUAL_FLAGS).start();
+        let backends = [lab.node(0).pod("near"), lab.node(1).pod("far")];
+        let service = lab.service("load").backends(&backends).exposed();
+        lab.apply_service(&service);
+        let stage = Self {
+            client: lab.node(0).pod("client"),
+            backends,
+            service,
+            _outside_server: lab.outside().serve(POD_PORT),
+            lab,
+        };
+        for (family, protocol) in stage.lab.variants() {
+            let to = stage.service.cluster_ip(family);
+            (stage.client).wait_for_backends(protocol, to, &["near", "far"]);
+        }
+        for (from, protocol, to) in stage.paths() {
+            from.reach(protocol, to);
+        }
+        stage
+    }
+
+    /// The node that everything happens to.
+    pub fn node(&self) -> &Node {
+        self.lab.node(0)
+    }
+
+    /// ClusterIP from a pod and from the node, NodePort from outside, and pod egress.
+    pub fn paths(&self) -> Vec<Path<'_>> {
+        let (node, outside) = (self.node(), self.lab.outside());
+        let paths = self
+            .lab
+            .variants()
+            .into_iter()
+            .flat_map(|(family, protocol)| {
+                [
+                    (&*self.client, self.service.cluster_ip(family)),
+                    (&**node, self.service.cluster_ip(family)),
+                    (outside, node.address(family, self.service.node_port())),
+                    (&*self.client, outside.address(family, POD_PORT)),
+                ]
+                .map(|(from, to)| (from, protocol, to))
+            });
+        paths.collect()
+    }
+
+    /// Kills the agent and starts another, without waiting for it.
+    pub fn respawn(&self, flags: &[&str]) {
+        let node = self.node();
+        node.agent.kill();
+        (node.agent).start(node.agent_command(&[&USUAL_FLAGS, flags].concat()));
+    }
+
+    pub fn restart(&self, flags: &[&str]) {
+        self.respawn(flags);
+        self.node().wait_until_ready();
+    }
+
+    pub fn status(&self) -> Status {
+        let socket = fairlead_api::socket_path(&self.node().state_dir());
+        Client::new(socket).status().expect("the agent's status")
+    }
+
+    /// How much there is of everything that pods and Services add to the node.
+    pub fn footprint(&self) -> BTreeMap<String, usize> {
+        let node = self.node();
+        let files = |path| node.enter(|| fs::read_dir(path).expect("listing a directory").count());
+        let lines = |command| node.run(command).lines().count();
+        let others = [
+            ("devices", lines("ip -oneline link")),
+            ("IPv4 routes", lines("ip -4 route")),
+            ("IPv6 routes", lines("ip -6 route show proto 70")),
+            ("link pins", files(node.bpffs().join("links"))),
+        ];
+        let records = fs::read_dir(node.state_dir().join("pods")).expect("listing the pods");
+        let records =
+            (records.flatten()).filter(|it| it.file_name().to_string_lossy().starts_with("flp"));
+        let tables = node.maps().fill().expect("counting entries").into_iter();
+        tables
+            .filter(|table| !table.name.starts_with("flows") && !table.name.starts_with("pending"))
+            .map(|table| (table.name, table.entries))
+            .chain(others)
+            .chain([("pod records", records.count())])
+            .map(|(name, count)| (name.to_owned(), count))
+            .collect()
+    }
+
+    pub fn wait_for_footprint(&self, expected: &BTreeMap<String, usize>) {
+        crate::eventually(&format!("the node to hold {expected:?}"), || {
+            let found = self.footprint();
+            (found == *expected)
+                .then_some(())
+                .ok_or(format!("{found:?}"))
+        });
+    }
+}
+
+/// The value of one series, such as `fairlead_map_entries{map="locals"}`.
+#[track_caller]
+pub fn metric(node: &Node, series: &str) -> u64 {
+    let page = node.metrics().expect("reading the metrics");
+    let value = (page.lines()).find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+    match value.and_then(|value| value.parse::<f64>().ok()) {
+        Some(value) => value as u64,
+        None => panic!("there is no {series} in:\n{page}"),
+    }
+}
+
+/// Looks often, to catch a moment that is soon over. Gives up once `is_over` holds.
+pub fn catch(mut is_now: impl FnMut() -> bool, mut is_over: impl FnMut() -> bool) {
+    let began = std::time::Instant::now();
+    while !is_now() && !is_over() {
+        assert!(
+            began.elapsed() < 3 * crate::deadline(),
+            "the moment never came"
+        );
+        std::thread::sleep(Duration::from_micros(300));
+    }
+}

@@ -1,0 +1,109 @@
+//! Restarts that change the programs or their tables.
+
+use std::collections::BTreeMap;
+use std::thread;
+use std::time::Duration;
+
+use aya::programs::{SchedClassifier, TcAttachType, loaded_programs};
+
+use super::Run;
+use super::load::Load;
+use super::stage::{Stage, catch};
+use crate::Node;
+
+/// With `--datapath-log` the verifier keeps code that it otherwise removes, so the kernel runs
+/// different programs, as it would for another build.
+pub fn swap_programs(stage: &Stage, run: &Run) {
+    let usual = sizes_on_hooks(stage);
+    let mechanisms = run.pick(
+        &["clsact", "auto"][..],
+        &["auto", "clsact", "clsact", "auto"],
+    );
+    Load::STEADY.during(stage, || {
+        for mechanism in mechanisms {
+            let mechanism = format!("--tc-attach={mechanism}");
+            stage.restart(&[&mechanism, "--datapath-log=true"]);
+            let other = sizes_on_hooks(stage);
+            assert!(other.keys().eq(usual.keys()), "{other:?}, not {usual:?}");
+            assert!(other.iter().all(|(hook, size)| *size != usual[hook]));
+            stage.restart(&[&mechanism]);
+            assert_eq!(sizes_on_hooks(stage), usual);
+        }
+    });
+    let (times, hooks) = (mechanisms.len(), usual.len());
+    println!("  to other programs and back {times} times, with one on each of {hooks} TC hooks");
+}
+
+/// The size of the program on each TC hook, as the kernel tells it. No hook may have two.
+fn sizes_on_hooks(stage: &Stage) -> BTreeMap<String, u32> {
+    let node = stage.node();
+    let attachments = stage.status().datapath.attachments;
+    let stale = attachments.iter().find(|it| it.program == "earlier");
+    assert!(stale.is_none(), "{stale:?}");
+    let sizes: BTreeMap<_, _> = (loaded_programs().flatten())
+        .filter_map(|program| Some((program.id(), program.size_translated()?)))
+        .collect();
+    let on_tc = attachments.iter().filter(|it| it.hook != "xdp");
+    let sized = on_tc.map(|it| {
+        let hook = format!("{} {}", it.device, it.hook);
+        match programs_on(node, &it.device, &it.hook)[..] {
+            [id] => (hook, sizes[&id]),
+            ref ids => panic!("{hook} has the programs {ids:?}"),
+        }
+    });
+    sized.collect()
+}
+
+fn programs_on(node: &Node, device: &str, hook: &str) -> Vec<u32> {
+    let direction = match hook {
+        "ingress" => TcAttachType::Ingress,
+        _ => TcAttachType::Egress,
+    };
+    // Before Linux 6.6 there is no TCX to ask.
+    let linked = node.enter(|| SchedClassifier::query_tcx(device, direction));
+    let linked = linked.into_iter().flat_map(|(_, programs)| programs);
+    let filters = node.run(&format!("tc filter show dev {device} {hook}"));
+    let filtered = (filters.split(" id ").skip(1))
+        .filter_map(|rest| rest.split_whitespace().next()?.parse().ok());
+    linked.map(|it| it.id()).chain(filtered).collect()
+}
+
+pub fn resize(stage: &Stage, run: &mut Run) {
+    let node = stage.node();
+    let usual = sizes_on_hooks(stage);
+    let is_at = |step: &str| node.bpffs().join("maps/v1").join(step).exists();
+    let restart = |flows: u32, mechanism| {
+        stage.restart(&[&format!("--max-flows={flows}"), mechanism]);
+        assert_eq!(node.maps().max_flows(), flows);
+        assert_eq!(sizes_on_hooks(stage), usual);
+    };
+    let mut interrupted = BTreeMap::<_, u32>::new();
+    let rounds = run.pick(1, 6);
+    Load::STEADY.during(stage, || {
+        for round in 0..rounds {
+            let mechanism = ["--tc-attach=auto", "--tc-attach=clsact"][round % 2];
+            if !run.short {
+                restart(1 << 18, mechanism);
+            }
+            // The second takes over from the first, and the last from the second.
+            for (step, flows) in [("resize-preparing", 20_000), ("resize-moving", 100_000)] {
+                stage.respawn(&[&format!("--max-flows={flows}"), mechanism]);
+                let capacity = || fairlead_kernel::Maps::open_pinned(node.bpffs());
+                let is_over = || capacity().is_ok_and(|maps| maps.max_flows() == flows);
+                node.enter(|| catch(|| is_at(step), || is_over() || !node.agent.is_running()));
+                thread::sleep(Duration::from_millis(run.rng.u64(..run.pick(50, 200))));
+                node.agent.assert_running();
+                node.agent.kill();
+                *interrupted.entry(step).or_default() += u32::from(node.enter(|| is_at(step)));
+            }
+            restart(30_000, mechanism);
+        }
+        // Too small for the open flows: the agent must start all the same.
+        stage.restart(&["--max-flows=8"]);
+        assert_eq!(node.maps().max_flows(), 30_000);
+        node.agent.wait_for_log("flows are open, and would not fit");
+        restart(65_536, "--tc-attach=auto");
+    });
+    let resizes = node.agent.log().matches("resized the flow").count();
+    println!("  {resizes} whole resizes, and SIGKILLs in {interrupted:?}");
+}
