@@ -6,6 +6,8 @@ mod environment;
 mod install;
 mod link;
 mod loopback;
+#[cfg(test)]
+mod properties;
 mod result;
 
 use std::io::{self, Read, Write};

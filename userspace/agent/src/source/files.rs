@@ -3,6 +3,8 @@
 mod folder;
 mod manifest;
 #[cfg(test)]
+mod properties;
+#[cfg(test)]
 mod tests;
 
 use std::os::fd::AsFd;

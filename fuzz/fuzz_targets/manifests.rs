@@ -1,0 +1,21 @@
+//! The reader is private to the agent, so its modules are compiled again here.
+
+#![no_main]
+#![allow(dead_code)]
+
+#[path = "../../userspace/agent/src"]
+mod agent {
+    pub mod documents;
+}
+
+#[path = "../../userspace/agent/src/source/files"]
+mod files {
+    mod manifest;
+    pub mod properties;
+}
+
+use agent::documents;
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    files::properties::check(input);
+});

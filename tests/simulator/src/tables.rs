@@ -1,0 +1,103 @@
+//! [`Tables`] in ordinary memory. None of them fills up.
+
+use std::collections::BTreeMap;
+
+use bytemuck::{Pod, bytes_of, cast_slice_mut, from_bytes_mut};
+use fairlead_abi::{Event, Tick};
+use fairlead_datapath::{Insert, Table, TableId, Tables};
+
+/// Values are kept in words, so that any type is aligned.
+pub type Entries = BTreeMap<Vec<u8>, Vec<u64>>;
+
+#[derive(Default)]
+pub struct Memory {
+    tables: BTreeMap<u8, Entries>,
+    random: u32,
+}
+
+impl Memory {
+    pub fn entries(&mut self, table: TableId) -> &mut Entries {
+        self.tables.entry(table as u8).or_default()
+    }
+
+    pub fn put<K: Pod, V: Pod>(&mut self, table: TableId, key: K, value: V) {
+        let mut words = vec![0; size_of::<V>().div_ceil(8)];
+        cast_slice_mut(&mut words)[..size_of::<V>()].copy_from_slice(bytes_of(&value));
+        self.entries(table).insert(bytes_of(&key).to_vec(), words);
+    }
+}
+
+/// A trie's key is a count of bits, then the bits.
+fn split(key: &[u8]) -> (usize, &[u8]) {
+    let (length, bits) = key.split_first_chunk().expect("a trie's key");
+    (u32::from_ne_bytes(*length) as usize, bits)
+}
+
+fn covers(prefix: &[u8], key: &[u8]) -> bool {
+    let ((length, prefix), (known, key)) = (split(prefix), split(key));
+    let (bytes, bits) = (length / 8, length % 8);
+    length <= known
+        && prefix[..bytes] == key[..bytes]
+        && (bits == 0 || (prefix[bytes] ^ key[bytes]) >> (8 - bits) == 0)
+}
+
+impl Tables for Memory {
+    fn get<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) -> Option<&mut V> {
+        let (entries, key) = (self.entries(table.id()), bytes_of(key));
+        let words = match table.id() {
+            TableId::Ranges | TableId::SourceRanges | TableId::Peers => {
+                let matches = entries.iter_mut().filter(|(it, _)| covers(it, key));
+                matches.max_by_key(|(it, _)| split(it).0)?.1
+            }
+            _ => entries.get_mut(key)?,
+        };
+        Some(from_bytes_mut(&mut cast_slice_mut(words)[..size_of::<V>()]))
+    }
+
+    fn insert<K: Pod, V: Pod>(
+        &mut self,
+        table: Table<K, V>,
+        key: &K,
+        value: &V,
+        how: Insert,
+    ) -> bool {
+        let id = table.id();
+        let allowed = how == Insert::OrReplace || !self.entries(id).contains_key(bytes_of(key));
+        if allowed {
+            self.put(id, *key, *value);
+        }
+        allowed
+    }
+
+    fn remove<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) {
+        self.entries(table.id()).remove(bytes_of(key));
+    }
+
+    fn now(&mut self) -> Tick {
+        Tick(1000)
+    }
+
+    fn jiffies(&mut self) -> u64 {
+        1
+    }
+
+    /// The same numbers in every run, so that an input always does the same.
+    fn random(&mut self) -> u32 {
+        self.random = self.random.wrapping_add(0x9e37_79b9);
+        self.random
+    }
+
+    fn repeat(&mut self, times: u32, mut step: impl FnMut(&mut Self, u32) -> bool) {
+        (0..times).all(|turn| step(self, turn));
+    }
+
+    fn publish(&mut self, _: &Event) -> bool {
+        true
+    }
+
+    fn is_logging(&self) -> bool {
+        false
+    }
+
+    fn log(&mut self, _: &Event) {}
+}
