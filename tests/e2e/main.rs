@@ -6,6 +6,7 @@ mod bench;
 mod chaos;
 mod cluster;
 mod control_plane;
+mod devices;
 mod direct_return;
 mod ip;
 mod lab;

@@ -1,4 +1,5 @@
-//! Linux 6.1, the oldest supported kernel, under QEMU. Unlike most build machines it has SCTP.
+//! Debian's kernels under QEMU, where 6.1 is the oldest that is supported. Unlike most build
+//! machines they have SCTP, VLANs, bonds and IP tunnels.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr};
@@ -7,9 +8,15 @@ use fairlead_abi::maps::programs;
 use fairlead_kernel::objects::PROGRAMS;
 use fairlead_kernel::{Datapath, DatapathOptions};
 use fairlead_lab::vm::{Kernel, on_kernel};
-use fairlead_lab::{Family, Host, Lab, POD_PORT, Pod, SERVICE_PORT, Service, deadline, eventually};
+use fairlead_lab::{
+    Family, Host, Lab, Outcome, POD_PORT, Pod, Protocol, SERVICE_PORT, Service, deadline,
+    eventually, in_parallel,
+};
+use ipnet::IpNet;
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
+
+use crate::devices;
 
 #[test]
 fn every_program_loads() {
@@ -38,6 +45,68 @@ fn services_carry_tcp_udp_and_sctp() {
         let far = lab.node(1).pod("far");
         tcp_and_udp_work_over_clsact(&lab, &client, [&near, &far]);
         sctp_works_with_any_offload(&lab, &client, [&near, &far]);
+    });
+}
+
+#[test]
+fn devices_policy_and_a_resize_on_6_1() {
+    on_kernel(Kernel::V6_1, || {
+        let lab = Lab::builder().flags(&[devices::FLAG]).start();
+        let pods = [lab.node(0).pod("near"), lab.node(1).pod("far")];
+        devices::a_vlan_on_a_bond_is_an_uplink(&lab, &pods);
+        devices::a_tunnel_without_ethernet_is_an_uplink(&lab, &pods);
+        flows_and_policy_outlive_a_resize(&lab, &pods[0]);
+    });
+}
+
+#[test]
+fn services_policy_and_a_resize_on_6_12() {
+    on_kernel(Kernel::V6_12, || {
+        let lab = Lab::builder().nodes(1).start();
+        flows_and_policy_outlive_a_resize(&lab, &lab.node(0).pod("near"));
+    });
+}
+
+fn flows_and_policy_outlive_a_resize(lab: &Lab, web: &Pod) {
+    let node = lab.node(0);
+    let stranger = node.pod("stranger");
+    let service = lab.service("guarded").exposed().backends([web]);
+    lab.apply_service(&service);
+    let mut open = Vec::new();
+    for (family, protocol) in lab.variants() {
+        stranger.reach(protocol, service.cluster_ip(family));
+        let node_port = node.address(family, service.node_port());
+        lab.outside().reach(protocol, node_port);
+        // An emulated start may take longer than a datagram flow stays open.
+        if protocol == Protocol::Tcp {
+            let connection = lab.outside().connect(protocol, node_port);
+            let first = connection.exchange(16).unwrap();
+            open.push((connection, first));
+        }
+    }
+    let others = lab.families().map(|family| {
+        json!({"ipBlock": {"cidr": family.everything(), "except": [IpNet::from(stranger.ip(family))]}})
+    });
+    lab.apply_object(&json!({
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {"name": "no-stranger", "namespace": "default"},
+        "spec": {"podSelector": {}, "ingress": [{"from": Vec::from_iter(others)}]},
+    }));
+    in_parallel(lab.variants(), |(family, protocol)| {
+        stranger.wait_for(protocol, service.cluster_ip(family), &Outcome::Silent);
+    });
+
+    node.agent.kill();
+    node.start_agent(&["--max-flows=20000"]);
+    assert_eq!(node.maps().max_flows(), 20_000);
+    for (connection, first) in &open {
+        assert_eq!(connection.exchange(16).unwrap(), *first);
+    }
+    in_parallel(lab.variants(), |(family, protocol)| {
+        let denied = stranger.probe(protocol, service.cluster_ip(family));
+        assert_eq!(denied, Outcome::Silent);
+        (lab.outside()).request(protocol, node.address(family, service.node_port()));
     });
 }
 

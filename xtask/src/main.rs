@@ -117,6 +117,7 @@ const TEST_NEEDS: &[Need] = &[
     Need::Kubernetes,
     Need::Kubelets,
     Need::Vm(Kernel::V6_1),
+    Need::Vm(Kernel::V6_12),
 ];
 
 fn test(kernel: Option<Kernel>, filter: &[String]) -> Result<()> {
