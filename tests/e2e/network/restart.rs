@@ -51,48 +51,36 @@ fn restarts_lose_nothing_with_either_mechanism() {
     assert_eq!(usual.len(), 9, "{usual:#?}");
     let with_clsact = sorted(usual.iter().map(|line| line.replace("tcx", "clsact")));
 
-    let running = AtomicBool::new(true);
-    thread::scope(|scope| {
-        // Datagrams are never sent again, so one lost packet fails the test.
-        scope.spawn(|| {
-            while running.load(Ordering::Relaxed) {
-                for (connection, &(from, protocol, to)) in open.iter().zip(&paths) {
-                    connection.exchange(64).unwrap();
-                    from.request(protocol, to);
-                }
-                thread::sleep(std::time::Duration::from_millis(2));
-            }
-        });
-        let _running = Running(&running);
-        for (mechanism, expected) in [
-            ("auto", &usual),
-            ("clsact", &with_clsact),
-            ("clsact", &with_clsact),
-            ("auto", &usual),
-        ] {
+    for (mechanism, expected) in [("clsact", &with_clsact), ("auto", &usual)] {
+        let restart = |max_flows| {
             node.agent.kill();
-            node.start_agent(&[
-                "--xdp",
-                "generic",
-                "--tc-attach",
-                mechanism,
-                "--max-flows",
-                "32768",
-            ]);
+            node.start_agent(&["--xdp=generic", "--tc-attach", mechanism, max_flows]);
             assert_eq!(&attachments(node), expected);
-            let filters = node
-                .run("tc filter show dev eth0 ingress")
-                .matches("direct-action")
-                .count();
+            let is_filter = |it: &&String| it.starts_with("eth0 ingress") && it.ends_with("clsact");
+            let filters = node.run("tc filter show dev eth0 ingress");
             assert_eq!(
-                filters,
-                expected
-                    .iter()
-                    .filter(|it| it.starts_with("eth0 ingress") && it.ends_with("clsact"))
-                    .count()
+                filters.matches("direct-action").count(),
+                expected.iter().filter(is_filter).count()
             );
-        }
-    });
+        };
+        // Not under load: Linux stops a device for a moment to add or remove its clsact.
+        restart("--max-flows=65536");
+        let running = AtomicBool::new(true);
+        thread::scope(|scope| {
+            // Datagrams are never sent again, so one lost packet fails the test.
+            scope.spawn(|| {
+                while running.load(Ordering::Relaxed) {
+                    for (connection, &(from, protocol, to)) in open.iter().zip(&paths) {
+                        connection.exchange(64).unwrap();
+                        from.request(protocol, to);
+                    }
+                    thread::sleep(std::time::Duration::from_millis(2));
+                }
+            });
+            let _running = Running(&running);
+            restart("--max-flows=32768");
+        });
+    }
     assert_eq!(node.maps().max_flows(), 32768);
 }
 

@@ -33,7 +33,7 @@ pub fn repair(stage: &Stage) {
         ("host device deleted", &|| run("ip link del fairlead0")),
         ("tunnel deleted", &|| run("ip link del fairlead-vxlan")),
     ];
-    let whole = stage.footprint();
+    let whole = stage.settled_footprint();
     let mut slowest = Duration::ZERO;
     for (name, harm) in harms {
         let repairs = || metric(node, "fairlead_repairs_total");

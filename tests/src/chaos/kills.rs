@@ -11,7 +11,7 @@ use super::stage::{Stage, catch};
 use crate::{Protocol, Service, wait_until};
 
 pub fn run(stage: &Stage, run: &mut Run) {
-    let before = stage.footprint();
+    let before = stage.settled_footprint();
     let batch: Vec<_> = (0..40)
         .map(|_| stage.lab.numbered_service("batch"))
         .map(|service| service.backends(&stage.backends).exposed())
@@ -77,7 +77,7 @@ fn kill_in_add(stage: &Stage, run: &mut Run) -> bool {
     let added = thread::scope(|scope| {
         let add = scope.spawn(|| sandbox.cni("ADD").status.success());
         catch(is_adding, || add.is_finished());
-        thread::sleep(Duration::from_micros(run.rng.u64(..10_000)));
+        thread::sleep(Duration::from_micros(run.rng.u64(..3000)));
         node.agent.kill();
         add.join().expect("calling the plugin")
     });

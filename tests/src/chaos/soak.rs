@@ -30,7 +30,7 @@ pub fn run(stage: &Stage, run: &mut Run, duration: Duration) {
         pods: 0,
         services: 0,
     };
-    let empty = stage.footprint();
+    let empty = stage.settled_footprint();
     let gentle = Load {
         pause: Duration::from_millis(500),
         new_connections: false,

@@ -100,7 +100,7 @@ impl Stage {
         let files = |path| node.enter(|| fs::read_dir(path).expect("listing a directory").count());
         let lines = |command| node.run(command).lines().count();
         let others = [
-            ("devices", lines("ip -oneline link")),
+            ("links", lines("ip -oneline link")),
             ("IPv4 routes", lines("ip -4 route")),
             ("IPv6 routes", lines("ip -6 route show proto 70")),
             ("link pins", files(node.bpffs().join("links"))),
@@ -116,6 +116,16 @@ impl Stage {
             .chain([("pod records", records.count())])
             .map(|(name, count)| (name.to_owned(), count))
             .collect()
+    }
+
+    /// The footprint once replaced backend sets are freed, and only the load's Service is left.
+    pub fn settled_footprint(&self) -> BTreeMap<String, usize> {
+        let slots = self.backends.len() * self.lab.families().count();
+        crate::eventually("old backend sets to go", || {
+            let found = self.footprint();
+            let left = found["backends"];
+            (left == slots).then_some(found).ok_or(left)
+        })
     }
 
     pub fn wait_for_footprint(&self, expected: &BTreeMap<String, usize>) {

@@ -15,23 +15,27 @@ use crate::Node;
 /// different programs, as it would for another build.
 pub fn swap_programs(stage: &Stage, run: &Run) {
     let usual = sizes_on_hooks(stage);
-    let mechanisms = run.pick(
-        &["clsact", "auto"][..],
-        &["auto", "clsact", "clsact", "auto"],
-    );
-    Load::STEADY.during(stage, || {
-        for mechanism in mechanisms {
-            let mechanism = format!("--tc-attach={mechanism}");
-            stage.restart(&[&mechanism, "--datapath-log=true"]);
+    let times = run.pick(1, 3);
+    with_each_mechanism(stage, |mechanism| {
+        for _ in 0..times {
+            stage.restart(&[mechanism, "--datapath-log=true"]);
             let other = sizes_on_hooks(stage);
             assert!(other.keys().eq(usual.keys()), "{other:?}, not {usual:?}");
             assert!(other.iter().all(|(hook, size)| *size != usual[hook]));
-            stage.restart(&[&mechanism]);
+            stage.restart(&[mechanism]);
             assert_eq!(sizes_on_hooks(stage), usual);
         }
     });
-    let (times, hooks) = (mechanisms.len(), usual.len());
-    println!("  to other programs and back {times} times, with one on each of {hooks} TC hooks");
+    let hooks = usual.len();
+    println!("  there and back {times} times with each, with one program on each of {hooks} hooks");
+}
+
+/// The load rests between the two: Linux stops a device for a moment to add or remove its clsact.
+fn with_each_mechanism(stage: &Stage, mut harm: impl FnMut(&str)) {
+    for mechanism in ["--tc-attach=clsact", "--tc-attach=auto"] {
+        stage.restart(&[mechanism]);
+        Load::STEADY.during(stage, || harm(mechanism));
+    }
 }
 
 /// The size of the program on each TC hook, as the kernel tells it. No hook may have two.
@@ -72,24 +76,24 @@ pub fn resize(stage: &Stage, run: &mut Run) {
     let node = stage.node();
     let usual = sizes_on_hooks(stage);
     let is_at = |step: &str| node.bpffs().join("maps/v1").join(step).exists();
-    let restart = |flows: u32, mechanism| {
+    let restart = |flows: u32, mechanism: &str| {
         stage.restart(&[&format!("--max-flows={flows}"), mechanism]);
         assert_eq!(node.maps().max_flows(), flows);
         assert_eq!(sizes_on_hooks(stage), usual);
     };
     let mut interrupted = BTreeMap::<_, u32>::new();
-    let rounds = run.pick(1, 6);
-    Load::STEADY.during(stage, || {
-        for round in 0..rounds {
-            let mechanism = ["--tc-attach=auto", "--tc-attach=clsact"][round % 2];
-            if !run.short {
+    let resized = || node.agent.log().matches("resized the flow").count();
+    let (short, before) = (run.short, resized());
+    let mut harm = |mechanism: &str| {
+        for _ in 0..run.pick(1, 3) {
+            if !short {
                 restart(1 << 18, mechanism);
             }
             // The second takes over from the first, and the last from the second.
             for (step, flows) in [("resize-preparing", 20_000), ("resize-moving", 100_000)] {
                 stage.respawn(&[&format!("--max-flows={flows}"), mechanism]);
-                let capacity = || fairlead_kernel::Maps::open_pinned(node.bpffs());
-                let is_over = || capacity().is_ok_and(|maps| maps.max_flows() == flows);
+                let maps = || fairlead_kernel::Maps::open_pinned(node.bpffs());
+                let is_over = || maps().is_ok_and(|maps| maps.max_flows() == flows);
                 node.enter(|| catch(|| is_at(step), || is_over() || !node.agent.is_running()));
                 thread::sleep(Duration::from_millis(run.rng.u64(..run.pick(50, 200))));
                 node.agent.assert_running();
@@ -99,11 +103,15 @@ pub fn resize(stage: &Stage, run: &mut Run) {
             restart(30_000, mechanism);
         }
         // Too small for the open flows: the agent must start all the same.
-        stage.restart(&["--max-flows=8"]);
+        stage.restart(&["--max-flows=8", mechanism]);
         assert_eq!(node.maps().max_flows(), 30_000);
         node.agent.wait_for_log("flows are open, and would not fit");
-        restart(65_536, "--tc-attach=auto");
-    });
-    let resizes = node.agent.log().matches("resized the flow").count();
+    };
+    if short {
+        Load::STEADY.during(stage, || harm("--tc-attach=auto"));
+    } else {
+        with_each_mechanism(stage, harm);
+    }
+    let resizes = resized() - before;
     println!("  {resizes} whole resizes, and SIGKILLs in {interrupted:?}");
 }
