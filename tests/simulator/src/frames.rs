@@ -53,7 +53,12 @@ impl Ends {
 
     pub fn tcp(self, flags: u8, sequence: u8, acknowledged: u8) -> Vec<u8> {
         let numbers = [0, 0, 0, sequence, 0, 0, 0, acknowledged];
-        [&self.ports()[..], &numbers, &[0x50, flags, 9, 9, 1, 1, 0, 0]].concat()
+        [
+            &self.ports()[..],
+            &numbers,
+            &[0x50, flags, 9, 9, 1, 1, 0, 0],
+        ]
+        .concat()
     }
 
     fn udp(self, payload: &[u8]) -> Vec<u8> {
@@ -142,7 +147,9 @@ pub fn perhaps_wrapped(choices: &mut Choices<'_>, inner: Vec<u8>, ipv6: bool) ->
         from: (Party::OtherNode, 50_000),
         to: (Party::Node, TUNNEL_PORT),
     };
-    let header = [8 << 24, DIRECT_RETURN_VNI << 8].map(u32::to_be_bytes).concat();
+    let header = [8 << 24, DIRECT_RETURN_VNI << 8]
+        .map(u32::to_be_bytes)
+        .concat();
     outer.frame(UDP, &outer.udp(&[&header[..], &inner].concat()))
 }
 

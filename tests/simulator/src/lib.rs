@@ -128,7 +128,9 @@ fn run_and_check(node: &mut Node, place: Place, frame: &[u8], seen: &mut Seen) -
     seen.delivered += u32::from(target == Some(OPEN_POD));
     seen.denied += u32::from(matches!(
         outcome,
-        Outcome::Drop(fairlead_abi::DropReason::IngressPolicy | fairlead_abi::DropReason::EgressPolicy)
+        Outcome::Drop(
+            fairlead_abi::DropReason::IngressPolicy | fairlead_abi::DropReason::EgressPolicy
+        )
     ));
     out
 }

@@ -31,12 +31,18 @@ pub struct On<'a, const HOOK: usize>(pub &'a mut Frame);
 
 impl<const HOOK: usize> On<'_, HOOK> {
     fn read(&self, offset: u32, into: &mut [u8]) -> bool {
-        let from = self.0.bytes.get(offset as usize..offset as usize + into.len());
+        let from = self
+            .0
+            .bytes
+            .get(offset as usize..offset as usize + into.len());
         from.map(|from| into.copy_from_slice(from)).is_some()
     }
 
     fn write(&mut self, offset: u32, from: &[u8]) -> bool {
-        let to = self.0.bytes.get_mut(offset as usize..offset as usize + from.len());
+        let to = self
+            .0
+            .bytes
+            .get_mut(offset as usize..offset as usize + from.len());
         to.map(|to| to.copy_from_slice(from)).is_some()
     }
 }

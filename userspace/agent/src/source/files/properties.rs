@@ -42,7 +42,12 @@ pub fn check(input: &[u8]) -> bool {
         let is_old = !fresh.faults.is_empty() && good.objects.get(identity) == Some(object);
         assert!(is_old || fresh.objects.get(identity) == Some(object));
     }
-    assert!(fresh.objects.keys().all(|it| edited.objects.contains_key(it)));
+    assert!(
+        fresh
+            .objects
+            .keys()
+            .all(|it| edited.objects.contains_key(it))
+    );
     !fresh.faults.is_empty()
 }
 
