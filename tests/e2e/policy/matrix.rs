@@ -272,9 +272,17 @@ impl Probe<'_> {
                 .allowed
         };
         let is_own_node = !self.client.is_pod && self.client.node == self.server.node;
+        // While there is a cluster policy, no frontend translates a pod's source.
+        let is_cluster_wide =
+            |kind: &str| kind.ends_with("NetworkPolicy") && kind != "NetworkPolicy";
+        let keeps_source = self.client.is_pod
+            && self.dialled != self.target
+            && self.sent_to == self.target
+            && world.objects.keys().any(|id| is_cluster_wide(&id[0]));
+        let source = if keeps_source { own } else { self.source };
         self.dialled.ip() == own && self.client.is_pod
             || (allows("egress", own, self.sent_to)
-                && (is_own_node || allows("ingress", self.source, self.target)))
+                && (is_own_node || allows("ingress", source, self.target)))
     }
 
     fn send(&self) -> Socket {

@@ -169,11 +169,7 @@ fn failures(node: &Node) {
     );
     fails(&["statsu"], 2, "'status'");
     fails(&["status", "-o", "xml"], 2, "table, wide, json, yaml");
-    fails(
-        &["agent", "--forwarding", "dsr"],
-        2,
-        "no direct server return",
-    );
+    fails(&["agent", "--forwarding", "sideways"], 2, "snat, dsr");
     fails(&["cleanup"], 1, "running");
     node.agent.stop();
     fails(&["status"], 1, "no agent is running");
