@@ -23,6 +23,7 @@ pub mod cluster;
 mod cni;
 mod control_plane;
 mod daemon;
+mod explain;
 mod host;
 mod lab;
 mod namespace;

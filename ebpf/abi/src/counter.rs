@@ -94,3 +94,19 @@ slots! {
         NoSuchBackend = 23, "no_such_backend";
     }
 }
+
+impl DropReason {
+    pub fn from_number(number: u8) -> Option<Self> {
+        Self::ALL.iter().copied().find(|&it| it as u8 == number)
+    }
+
+    /// Whether the sender gets a reset or an ICMP error.
+    #[inline(always)]
+    pub const fn is_answered(self) -> bool {
+        use DropReason::{HopLimit, NoEndpoints, NoRoute, NoSuchPod, NoSuchPort, TooBig};
+        matches!(
+            self,
+            NoEndpoints | NoSuchPort | NoSuchPod | NoRoute | TooBig | HopLimit
+        )
+    }
+}

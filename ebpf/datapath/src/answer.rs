@@ -30,15 +30,6 @@ pub struct Answer {
     macs: [Mac; 2],
 }
 
-#[inline(always)]
-pub fn is_due(reason: DropReason) -> bool {
-    use DropReason::{HopLimit, NoEndpoints, NoRoute, NoSuchPod, NoSuchPort, TooBig};
-    matches!(
-        reason,
-        NoEndpoints | NoSuchPort | NoSuchPod | NoRoute | TooBig | HopLimit
-    )
-}
-
 #[inline(never)]
 pub fn send<const N: usize, P: Packet>(
     packet: &mut P,

@@ -25,8 +25,11 @@ pub fn process<P: Packet, T: Tables>(
         ETHER_IPV6 => run(packet, tables, &mut scratch.v6),
         // The stack would strip VLAN tags of 0 and take the packet unchecked.
         other if P::HOOK == Hook::FromPod && other != ETHER_ARP => {
-            tables::add_one(tables, DROPS, DropReason::NotUnicast as u8);
-            Outcome::Drop(DropReason::NotUnicast)
+            let work = &mut scratch.v4;
+            work.read_clock(tables);
+            work.begin();
+            work.packet.key = bytemuck::Zeroable::zeroed();
+            conclude(packet, tables, work, Outcome::Drop(DropReason::NotUnicast))
         }
         _ => Outcome::Pass,
     }
@@ -199,7 +202,7 @@ fn conclude<const N: usize, P: Packet, T: Tables>(
         }
         return outcome;
     };
-    let answered = answer::is_due(reason);
+    let answered = reason.is_answered();
     if P::HOOK == Hook::Xdp && answered {
         return Outcome::Pass;
     }

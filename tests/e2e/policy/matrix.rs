@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use fairlead_api::Verdict;
 use fairlead_lab::{Family, Host, Lab, POD_PORT, Pod, Protocol, eventually, patiently};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -15,6 +16,8 @@ use super::reference::{Question, World};
 
 const OTHER_PORT: u16 = 8081;
 const HOST_PORT: u16 = 9000;
+/// Each case asks `explain` about another share of the probes.
+const EXPLAINED_ONE_IN: usize = 7;
 /// Each with its node, and the TCP port that it calls `main`.
 const PODS: [(&str, usize, u16); 6] = [
     ("red/web", 0, POD_PORT),
@@ -101,7 +104,7 @@ fn every_case_has_the_reachability_that_the_reference_gives() {
     let base = describe(&lab, &pods);
     let probes = plan(&lab, &parties, &pods);
     let cases: Vec<Case> = serde_saphyr::from_str(include_str!("cases.yaml")).unwrap();
-    for case in cases {
+    for (number, case) in cases.into_iter().enumerate() {
         let mut world = base.clone();
         case.objects
             .into_iter()
@@ -137,6 +140,12 @@ fn every_case_has_the_reachability_that_the_reference_gives() {
                     wrong.len(),
                     &wrong[..wrong.len().min(20)]
                 ))
+            }
+        });
+        lab.without_trace(|| {
+            let sample = probes.iter().zip(&expected).skip(number % EXPLAINED_ONE_IN);
+            for (probe, &allowed) in sample.step_by(EXPLAINED_ONE_IN) {
+                probe.check_explanation(&lab, allowed, &case.name);
             }
         });
     }
@@ -283,6 +292,39 @@ impl Probe<'_> {
         self.dialled.ip() == own && self.client.is_pod
             || (allows("egress", own, self.sent_to)
                 && (is_own_node || allows("ingress", source, self.target)))
+    }
+
+    /// Asks the first node on the way, which runs its own programs and models the server's.
+    fn check_explanation(&self, lab: &Lab, allowed: bool, case: &str) {
+        let own = self.client.host.ip(Family::of(self.target.ip()));
+        if self.dialled.ip() == own && self.client.is_pod {
+            return;
+        }
+        let is_node = !self.client.is_pod && self.client.node.is_some();
+        let is_direct = self.dialled == self.target;
+        let entry = if is_direct { self.server.node } else { Some(0) };
+        let first = lab.node(self.client.node.or(entry).unwrap_or(0));
+        let mut story = first.explain((!is_node).then_some(own), self.protocol, self.dialled);
+        if !is_direct && story.frontend.is_none() && story.verdict == Verdict::Forward {
+            let source = story.paths[0].snat.unwrap_or(story.source.address);
+            story = lab
+                .node(0)
+                .explain(Some(source), self.protocol, self.dialled);
+        }
+        let verdict = if allowed {
+            Verdict::Forward
+        } else {
+            Verdict::Drop
+        };
+        assert_eq!(
+            story.verdict,
+            verdict,
+            "{case}: {}: {story:#?}",
+            self.name()
+        );
+        if allowed && !is_direct {
+            assert_eq!(story.paths[0].backend_address(), Some(self.target));
+        }
     }
 
     fn send(&self) -> Socket {

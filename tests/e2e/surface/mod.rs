@@ -1,6 +1,7 @@
 //! What surrounds the data path: probes, metrics, files and the command line.
 
 mod command_line;
+mod debug;
 mod files;
 mod like_kube_proxy;
 

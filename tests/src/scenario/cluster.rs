@@ -19,9 +19,9 @@ pub(super) const ZONES: [&str; 4] = ["a", "a", "b", ""];
 /// What a backend sees of a node that reaches itself through Fairlead.
 pub(super) const LOOPBACK_SOURCE_NAME: &str = "loopback-source";
 /// Pods also serve here, as `NAME:9090`.
-const SECOND_PORT: u16 = 9090;
+pub(super) const SECOND_PORT: u16 = 9090;
 /// The outside host serves these ports, as `outside:PORT`, to stand for a real balancer.
-const BALANCER_PORTS: std::ops::RangeInclusive<u16> = 80..=85;
+pub(super) const BALANCER_PORTS: std::ops::RangeInclusive<u16> = 80..=85;
 
 /// `node1` and `node2` in zone `a`, `node3` in `b`, and `node4` in none. Node N has the pods
 /// `clientN`, `podNa` and `podNb`. Pods, nodes and `outside` can all be clients and backends.
@@ -67,7 +67,7 @@ impl Cluster {
         &self.lab
     }
 
-    fn is_kube_proxy(&self) -> bool {
+    pub(super) fn is_kube_proxy(&self) -> bool {
         self.lab.data_plane() == DataPlane::KubeProxy
     }
 

@@ -33,10 +33,28 @@ pub fn run(cluster: &Cluster, files: impl IntoIterator<Item = (String, File)>) -
                 (seen != *expected)
                     .then(|| format!("{name}: {probe}: expected {expected}, saw {seen}"))
             }));
+            if !cluster.is_kube_proxy() {
+                failures.extend(
+                    cluster
+                        .lab()
+                        .without_trace(|| misexplained(cluster, &probes)),
+                );
+            }
         }
         play.finish();
     }
     failures
+}
+
+/// The probes for which `fairlead explain` tells another story than the file, and so than the
+/// real connections.
+fn misexplained(cluster: &Cluster, probes: &[Probe]) -> Vec<String> {
+    let check = |probe: &Probe| {
+        let (expected, foretold) = (probe.expected.as_ref()?, cluster.foretell(probe));
+        (!cluster.agrees(&foretold, expected))
+            .then(|| format!("{probe}: expected {expected}, but explain says {foretold}"))
+    };
+    probes.iter().filter_map(check).collect()
 }
 
 /// Plays the scenarios in both clusters, and returns each probe for which they differ.

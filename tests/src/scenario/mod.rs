@@ -3,6 +3,7 @@
 
 mod cluster;
 mod compare;
+mod foretell;
 mod format;
 mod generate;
 mod observe;

@@ -2,6 +2,8 @@
 
 mod allocator;
 mod config;
+pub mod debug;
+pub mod doctor;
 mod documents;
 pub mod health;
 pub mod http;

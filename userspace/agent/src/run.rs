@@ -6,6 +6,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use crate::config;
+use crate::debug::Debugger;
 use crate::node::{self, NodeNetwork};
 use crate::options::Options;
 use crate::policy::Enforcer;
@@ -82,6 +83,8 @@ async fn serve(options: &Options) -> Result<()> {
         tables.host_ports(),
         policy.clone(),
     )?;
+    let asks = surface.queries.clone();
+    surface.set_debugger(Debugger::new(options, &datapath, policy.clone(), asks));
     tokio::spawn(reconcile::reclaim_flows(
         datapath.maps().clone(),
         metrics.clone(),

@@ -1,5 +1,6 @@
 //! The root-only socket that the CLI and the CNI plugin talk to.
 
+use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -8,8 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use fairlead_api::{MAX_REQUEST_BYTES, ObjectName, Request, Response, ServiceInfo};
-use fairlead_model::objects::ObjectKey;
+use fairlead_api::{MAX_REQUEST_BYTES, Request, Response, ServiceInfo};
+use fairlead_model::objects::{Name, Node, ObjectKey};
+use fairlead_model::services::Services;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -26,9 +28,9 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(600);
 /// Less than the client waits, so that it learns why.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(25);
 const PAGE: usize = 64;
+const STARTING: &str = "the agent is busy or still starting: see `fairlead status`";
 
 /// A question for the reconcile loop. Each takes little time to answer, and none waits for a client.
-#[derive(Debug)]
 pub enum Query {
     /// The first `limit` Services that come after `after` in the order of their keys.
     Services {
@@ -42,6 +44,40 @@ pub enum Query {
         key: ObjectKey,
         reply: oneshot::Sender<Option<ServiceInfo>>,
     },
+    Inspect(Look),
+}
+
+type Nodes = HashMap<Name, Arc<Node>>;
+type Look = Box<dyn FnOnce(&Services, &Nodes) + Send>;
+
+/// The way to the reconcile loop.
+#[derive(Clone)]
+pub(crate) struct Queries(pub mpsc::Sender<Query>);
+
+impl Queries {
+    /// The loop waits meanwhile, so `look` should only copy what it needs.
+    pub async fn inspect<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&Services, &Nodes) -> T + Send + 'static,
+    ) -> Result<T> {
+        self.ask(|reply| {
+            Query::Inspect(Box::new(|services, nodes| {
+                drop(reply.send(look(services, nodes)))
+            }))
+        })
+        .await
+    }
+
+    async fn ask<T>(&self, query: impl FnOnce(oneshot::Sender<T>) -> Query) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let asking = async {
+            // If it cannot be sent, `reply` is dropped with it.
+            let _ = self.0.send(query(reply)).await;
+            answer.await.ok().context("the agent is stopping")
+        };
+        let answered = timeout(QUERY_TIMEOUT, asking).await.ok();
+        answered.context(STARTING)?
+    }
 }
 
 /// Replaces the socket of an earlier agent. The caller holds the state directory's lock.
@@ -60,7 +96,7 @@ pub(crate) fn bind(path: &Path) -> Result<UnixListener> {
 
 pub(crate) struct Server {
     pub observer: Arc<Observer>,
-    pub queries: mpsc::Sender<Query>,
+    pub queries: Queries,
 }
 
 impl Server {
@@ -97,10 +133,11 @@ impl Server {
             },
         };
         answer.send(last).await?;
-        timeout(WRITE_TIMEOUT, answer.0.flush()).await?
+        answer.flush().await
     }
 
     async fn answer(&self, request: Request, answer: &mut Answer) -> Result<()> {
+        let debugger = || self.observer.debugger.get().context(STARTING);
         match request {
             Request::Cni(request) => {
                 let response = self.observer.cni(request).await?;
@@ -112,11 +149,34 @@ impl Server {
                     .await?;
             }
             Request::ListServices { namespace } => self.list_services(namespace, answer).await?,
-            Request::GetService(ObjectName { namespace, name }) => {
-                let key = ObjectKey::new(&namespace, &name);
-                if let Some(service) = self.ask(|reply| Query::Service { key, reply }).await? {
-                    answer.send(Response::Service(Box::new(service))).await?;
+            Request::GetService(name) => {
+                let key = ObjectKey::new(&name.namespace, &name.name);
+                match self
+                    .queries
+                    .ask(|reply| Query::Service { key, reply })
+                    .await?
+                {
+                    Some(service) => answer.send(Response::Service(Box::new(service))).await?,
+                    None => return Err(debugger()?.unknown_service(&name).await),
                 }
+            }
+            Request::ListPods { namespace } => {
+                debugger()?.list_pods(namespace.as_deref(), answer).await?;
+            }
+            Request::ListPolicies { namespace } => {
+                debugger()?
+                    .list_policies(namespace.as_deref(), answer)
+                    .await?;
+            }
+            Request::ListFlows(filter) => debugger()?.list_flows(&filter, answer).await?,
+            Request::Explain(question) => {
+                let explanation = debugger()?.explain(&question).await?;
+                answer
+                    .send(Response::Explanation(Box::new(explanation)))
+                    .await?;
+            }
+            Request::Monitor { filter, verdicts } => {
+                debugger()?.monitor(&filter, &verdicts, answer).await?;
             }
             Request::LogLevel { verbosity } => {
                 if let Some(verbosity) = verbosity {
@@ -138,6 +198,7 @@ impl Server {
         loop {
             let namespace = namespace.clone();
             let page = self
+                .queries
                 .ask(|reply| Query::Services {
                     namespace,
                     after,
@@ -153,17 +214,6 @@ impl Server {
                 answer.send(Response::Service(Box::new(service))).await?;
             }
         }
-    }
-
-    async fn ask<T>(&self, query: impl FnOnce(oneshot::Sender<T>) -> Query) -> Result<T> {
-        let (reply, answer) = oneshot::channel();
-        let asking = async {
-            // If it cannot be sent, `reply` is dropped with it.
-            let _ = self.queries.send(query(reply)).await;
-            answer.await.ok().context("the agent is stopping")
-        };
-        let answered = timeout(QUERY_TIMEOUT, asking).await.ok();
-        answered.context("the agent is busy or still starting: see `fairlead status`")?
     }
 }
 
@@ -185,10 +235,14 @@ async fn read_request(stream: &mut UnixStream) -> Result<Request> {
     ))
 }
 
-struct Answer(BufWriter<UnixStream>);
+pub(crate) struct Answer(BufWriter<UnixStream>);
 
 impl Answer {
-    async fn send(&mut self, response: Response) -> io::Result<()> {
+    pub async fn flush(&mut self) -> io::Result<()> {
+        timeout(WRITE_TIMEOUT, self.0.flush()).await?
+    }
+
+    pub async fn send(&mut self, response: Response) -> io::Result<()> {
         let mut line = serde_json::to_vec(&response)?;
         line.push(b'\n');
         timeout(WRITE_TIMEOUT, self.0.write_all(&line)).await?

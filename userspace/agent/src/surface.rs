@@ -13,11 +13,12 @@ use fairlead_api::{DatapathStatus, Status};
 use jiff::Timestamp;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
+use crate::debug::Debugger;
 use crate::health::Health;
 use crate::http::{self, HealthChecks};
 use crate::metrics::Metrics;
 use crate::options::{Options, spelling};
-use crate::socket::{self, Query};
+use crate::socket::{self, Queries, Query};
 
 /// Reads the kernel's tables. It may block, and is never run twice at once.
 pub type Probe = Arc<dyn Fn() -> DatapathStatus + Send + Sync>;
@@ -30,6 +31,7 @@ pub struct Surface {
     pub health: Health,
     pub metrics: Metrics,
     pub health_checks: HealthChecks,
+    pub(crate) queries: Queries,
     observer: Arc<Observer>,
     _stop: oneshot::Sender<()>,
     _lock: StateLock,
@@ -51,6 +53,7 @@ impl Surface {
             started: Instant::now(),
             probe: OnceLock::new(),
             cni: OnceLock::new(),
+            debugger: OnceLock::new(),
             probing: Arc::default(),
         });
         let health_checks = HealthChecks::default();
@@ -59,7 +62,7 @@ impl Surface {
         let (report, started) = std::sync::mpsc::channel();
         let server = socket::Server {
             observer: observer.clone(),
-            queries,
+            queries: Queries(queries.clone()),
         };
         let checks = health_checks.clone();
         let serve = async move {
@@ -83,6 +86,7 @@ impl Surface {
                 health,
                 metrics,
                 health_checks,
+                queries: Queries(queries),
                 observer,
                 _stop: stop,
                 _lock: lock,
@@ -94,6 +98,10 @@ impl Surface {
     /// Until this is set, the plugin is told to try later.
     pub fn set_cni(&self, handler: CniHandler) {
         let _ = self.observer.cni.set(handler);
+    }
+
+    pub(crate) fn set_debugger(&self, debugger: Debugger) {
+        let _ = self.observer.debugger.set(debugger);
     }
 
     /// Where `status` and `/metrics` learn of attachments, tables and counters. Set once.
@@ -143,6 +151,7 @@ pub(crate) struct Observer {
     pub health: Health,
     pub metrics: Metrics,
     pub started: Instant,
+    pub debugger: OnceLock<Debugger>,
     probe: OnceLock<Probe>,
     cni: OnceLock<CniHandler>,
     probing: Arc<Mutex<()>>,

@@ -2,10 +2,13 @@
 //!
 //! A client connects to the agent's socket and sends one [`Request`] as a line of JSON. The agent
 //! answers with lines of [`Response`], the last of which is `Done` or `Failed`, and closes.
-//! [`Status`] and [`ServiceInfo`] are also the CLI's JSON: add fields, never rename them.
+//! What the responses carry is also the CLI's JSON: add fields, never rename them.
 
 mod client;
 pub mod cni;
+mod explain;
+mod flow;
+mod policy;
 mod service;
 mod status;
 
@@ -14,6 +17,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use client::{Client, ClientError, Responses};
+pub use explain::*;
+pub use flow::*;
+pub use policy::*;
 pub use service::*;
 pub use status::*;
 
@@ -38,8 +44,22 @@ pub enum Request {
     Status,
     /// Answered by one `Service` each, in order of namespace and name.
     ListServices { namespace: Option<String> },
-    /// Answered by one `Service`, or none if there is no such Service.
+    /// Answered by one `Service`.
     GetService(ObjectName),
+    /// Answered by one `Pod` each.
+    ListPods { namespace: Option<String> },
+    /// Answered by one `Policy` each, in the order of evaluation.
+    ListPolicies { namespace: Option<String> },
+    /// Answered by one `Flow` each, among lines of `Listening`.
+    ListFlows(Filter),
+    /// Answered by one `Explanation`.
+    Explain(Question),
+    /// Answered by `Listening`, then by `Event`, `Lost` and `Listening` until the client leaves.
+    /// No verdicts means all.
+    Monitor {
+        filter: Filter,
+        verdicts: Vec<Verdict>,
+    },
     /// Sets the verbosity of the log if one is given. Answered by the one now in force.
     LogLevel { verbosity: Option<u8> },
 }
@@ -50,6 +70,17 @@ pub enum Response {
     Cni(cni::CniResponse),
     Status(Box<Status>),
     Service(Box<ServiceInfo>),
+    Pod(Box<PodInfo>),
+    Policy(Box<PolicyInfo>),
+    Flow(Box<FlowInfo>),
+    Explanation(Box<Explanation>),
+    Event(Box<FlowEvent>),
+    /// This many events, of any kind, found no room on their way.
+    Lost {
+        events: u64,
+    },
+    /// The agent is still at it.
+    Listening,
     LogLevel {
         verbosity: u8,
     },

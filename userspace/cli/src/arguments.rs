@@ -2,11 +2,14 @@
 
 use std::path::PathBuf;
 
+use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand};
-use fairlead_agent::options::Flags;
+use fairlead_agent::doctor::Patient;
+use fairlead_agent::options::{Flags, Mode};
 use fairlead_api::{DEFAULT_BPFFS, DEFAULT_CNI_CONF_DIR, DEFAULT_STATE_DIR, DEFAULT_SYSCTL_DIR};
 
 use crate::output::Format;
+use crate::targets::{FilterArguments, QuestionArguments, Watch};
 
 /// An eBPF data plane for Kubernetes: the node agent and its debug commands
 #[derive(Debug, Parser)]
@@ -18,7 +21,8 @@ use crate::output::Format;
 Examples:
   fairlead agent --kubeconfig /etc/kubernetes/kubelet.conf
   fairlead status
-  fairlead service show kube-system/kube-dns"
+  fairlead explain --from pod/shop/cart --to svc/shop/db:5432
+  fairlead monitor --verdict drop,reject"
 )]
 pub struct Arguments {
     #[command(subcommand)]
@@ -41,6 +45,30 @@ Examples:
   fairlead status
   fairlead status -o json | jq .counters.xdp_forwarded")]
     Status(Common),
+    /// Tell what happens to one connection and why, by running the real programs
+    #[command(after_help = "The exit status is 0 whatever the verdict.
+
+Examples:
+  fairlead explain --from pod/shop/cart --to svc/shop/db:5432
+  fairlead explain --from node --to svc/kube-system/kube-dns:53 --protocol udp
+  fairlead explain --from 198.51.100.7 --to 192.0.2.10:30080 -o json | jq .verdict")]
+    Explain {
+        #[command(flatten)]
+        question: QuestionArguments,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Show new flows and drops as they happen
+    #[command(after_help = "Examples:
+  fairlead monitor --verdict drop,reject
+  fairlead monitor -n shop --service db -o wide
+  fairlead monitor --port 53 --count 10 -o json")]
+    Monitor {
+        #[command(flatten)]
+        watch: Watch,
+        #[command(flatten)]
+        common: Common,
+    },
     /// Show Services as this node serves them
     #[command(visible_alias = "svc", alias = "services")]
     Service {
@@ -49,6 +77,88 @@ Examples:
         #[command(flatten)]
         common: Common,
     },
+    /// Show this node's pods and the policies that select them
+    #[command(
+        alias = "pods",
+        after_help = "Examples:
+  fairlead pod list
+  fairlead pod list -n shop -o wide"
+    )]
+    Pod {
+        #[command(subcommand)]
+        command: ListCommand,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Show network policies and their rules, in the order of evaluation
+    #[command(
+        alias = "policies",
+        after_help = "Examples:
+  fairlead policy list
+  fairlead policy list -n shop -o yaml"
+    )]
+    Policy {
+        #[command(subcommand)]
+        command: ListCommand,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Show the flow table
+    #[command(
+        visible_alias = "ct",
+        after_help = "Examples:
+  fairlead conntrack list --pod shop/cart
+  fairlead conntrack list --port 53 -o wide"
+    )]
+    Conntrack {
+        #[command(subcommand)]
+        command: ConntrackCommand,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Show the attached programs; needs no agent
+    #[command(after_help = "Examples:
+  fairlead prog list -o wide")]
+    Prog {
+        #[command(subcommand)]
+        command: ProgCommand,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Show the pinned maps, decoded; needs no agent
+    #[command(after_help = "Examples:
+  fairlead map list
+  fairlead map dump frontends -o json")]
+    Map {
+        #[command(subcommand)]
+        command: MapCommand,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Check whether this node can run Fairlead, and say what to change
+    #[command(
+        after_help = "The exit status is 1 if a check fails; warnings do not count.
+
+Examples:
+  fairlead doctor
+  fairlead doctor --mode proxy --kubeconfig /etc/kubernetes/kubelet.conf"
+    )]
+    Doctor(Doctor),
+    /// Write what the other commands show into one archive, without secrets
+    #[command(after_help = "Examples:
+  fairlead bugreport
+  fairlead bugreport --file /var/run/fairlead/report.tar")]
+    Bugreport {
+        /// A file that does not exist yet [default: fairlead-bugreport-TIME.tar]
+        #[arg(short, long)]
+        file: Option<PathBuf>,
+        #[command(flatten)]
+        doctor: Doctor,
+    },
+    /// Print a shell's completion script
+    #[command(after_help = "Examples:
+  source <(fairlead completion bash)")]
+    Completion { shell: clap_complete::Shell },
     /// Show or change how much the running agent logs
     #[command(after_help = "Examples:
   fairlead log-level
@@ -86,6 +196,39 @@ pub enum ServiceCommand {
         /// The namespace of a bare NAME [default: default]
         #[arg(short, long)]
         namespace: Option<String>,
+    },
+}
+
+#[derive(Debug, Subcommand)]
+pub enum ListCommand {
+    /// List them, with any difference between what is wanted and what the kernel holds
+    #[command(visible_alias = "ls")]
+    List(Scope),
+}
+
+#[derive(Debug, Subcommand)]
+pub enum ConntrackCommand {
+    /// List live flows, in their clients' direction
+    #[command(visible_alias = "ls")]
+    List(FilterArguments),
+}
+
+#[derive(Debug, Subcommand)]
+pub enum ProgCommand {
+    /// List the program on each hook
+    #[command(visible_alias = "ls", alias = "show")]
+    List,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum MapCommand {
+    /// List the maps and their fill
+    #[command(visible_alias = "ls", alias = "show")]
+    List,
+    /// Print every key and value of one map
+    Dump {
+        #[arg(value_parser = PossibleValuesParser::new(fairlead_abi::maps::PINNED))]
+        name: String,
     },
 }
 
@@ -149,5 +292,42 @@ impl Cleanup {
             state_dir, bpffs, ..
         } = &self.common;
         fairlead_agent::node::cleanup(state_dir, bpffs, &self.cni_conf_dir, &self.sysctl_dir)
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    pub common: Common,
+    /// The mode to check for, if no agent is running
+    #[arg(long, env = "FAIRLEAD_MODE", default_value = "full")]
+    mode: Mode,
+    /// How to reach the API server [default: ask the agent, else in-cluster]
+    #[arg(long, value_name = "FILE", env = "FAIRLEAD_KUBECONFIG")]
+    kubeconfig: Option<PathBuf>,
+    /// The API server's addresses [default: from the kubeconfig]
+    #[arg(
+        long,
+        value_name = "URLS",
+        env = "FAIRLEAD_API_SERVER",
+        value_delimiter = ','
+    )]
+    api_server: Vec<String>,
+    /// A writable mount of /proc/sys/net, for a container whose own is read-only
+    #[arg(long, value_name = "DIR", env = "FAIRLEAD_SYSCTL_DIR",
+        default_value = DEFAULT_SYSCTL_DIR)]
+    sysctl_dir: PathBuf,
+}
+
+impl Doctor {
+    pub fn patient(&self) -> Patient {
+        Patient {
+            state_dir: self.common.state_dir.clone(),
+            bpffs: self.common.bpffs.clone(),
+            sysctl_dir: self.sysctl_dir.clone(),
+            mode: self.mode,
+            kubeconfig: self.kubeconfig.clone(),
+            api_servers: self.api_server.clone(),
+        }
     }
 }

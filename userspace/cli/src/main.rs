@@ -1,45 +1,106 @@
 //! `fairlead`: the node agent and its debug commands.
 
 mod arguments;
+mod bugreport;
+mod decode;
+mod doctor;
+mod explain;
+mod flows;
 mod output;
+mod pins;
 mod service;
+#[cfg(test)]
+mod snapshots;
 mod status;
 mod table;
+mod targets;
+mod workloads;
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use fairlead_agent::logging::{self, printable};
 use fairlead_agent::options::Flags;
 use fairlead_api::{Client, Request, Response};
 
-use arguments::{Arguments, Command, Common, ServiceCommand};
+use arguments::{
+    Arguments, Command, Common, ConntrackCommand, ListCommand, MapCommand, ProgCommand,
+    ServiceCommand,
+};
 use output::Output;
 
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
-        Command::Agent(flags) => agent(*flags),
-        Command::Status(common) => ask(&common, status::show),
-        Command::Service { command, common } => ask(&common, |agent, out| match command {
-            ServiceCommand::List(scope) => service::list(agent, scope.namespace(), out),
-            ServiceCommand::Show { name, namespace } => {
-                service::show(agent, &name, namespace.as_deref(), out)
-            }
-        }),
-        Command::LogLevel { verbosity, common } => {
-            ask(&common, |agent, out| log_level(agent, verbosity, out))
-        }
-        Command::Cleanup(cleanup) => cleanup.run().map(|()| ExitCode::SUCCESS),
-    };
-    outcome.unwrap_or_else(|error| {
+    run(Arguments::parse().command).unwrap_or_else(|error| {
         let mut stderr = io::stderr().lock();
         for line in format!("error: {error:#}").lines() {
             let _ = writeln!(stderr, "{}", printable(line));
         }
         ExitCode::FAILURE
     })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Agent(flags) => agent(*flags),
+        Command::Status(common) => ask(&common, status::show),
+        Command::Explain { question, common } => ask(&common, |agent, out| {
+            explain::show(agent, question.into(), out)
+        }),
+        Command::Monitor { watch, common } => {
+            ask(&common, |agent, out| flows::monitor(agent, watch, out))
+        }
+        Command::Service { command, common } => ask(&common, |agent, out| match command {
+            ServiceCommand::List(scope) => service::list(agent, scope.namespace(), out),
+            ServiceCommand::Show { name, namespace } => {
+                service::show(agent, &name, namespace.as_deref(), out)
+            }
+        }),
+        Command::Pod {
+            command: ListCommand::List(scope),
+            common,
+        } => ask(&common, |agent, out| {
+            workloads::pods(agent, scope.namespace(), out)
+        }),
+        Command::Policy {
+            command: ListCommand::List(scope),
+            common,
+        } => ask(&common, |agent, out| {
+            workloads::policies(agent, scope.namespace(), out)
+        }),
+        Command::Conntrack {
+            command: ConntrackCommand::List(filter),
+            common,
+        } => ask(&common, |agent, out| {
+            out.list(flows::entries(agent, filter.into())?)
+        }),
+        Command::Prog {
+            command: ProgCommand::List,
+            common,
+        } => print(&common, |out| pins::programs(&common.bpffs, out)),
+        Command::Map { command, common } => print(&common, |out| match command {
+            MapCommand::List => pins::maps(&common.bpffs, out),
+            MapCommand::Dump { name } => pins::dump(&common.bpffs, &name, out),
+        }),
+        Command::Doctor(arguments) => {
+            let findings = fairlead_agent::doctor::examine(&arguments.patient());
+            print(&arguments.common, |out| doctor::show(&findings, out))?;
+            Ok(doctor::exit_code(&findings))
+        }
+        Command::Bugreport { file, doctor } => print(&doctor.common, |out| {
+            bugreport::write(&doctor.patient(), file, out)
+        }),
+        Command::LogLevel { verbosity, common } => {
+            ask(&common, |agent, out| log_level(agent, verbosity, out))
+        }
+        Command::Cleanup(cleanup) => cleanup.run().map(|()| ExitCode::SUCCESS),
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "fairlead", &mut script);
+            finish(io::stdout().write_all(&script).map_err(Into::into))
+        }
+    }
 }
 
 fn agent(flags: Flags) -> Result<ExitCode> {
@@ -58,9 +119,19 @@ fn ask(
     command: impl FnOnce(&Client, &mut Output) -> Result<()>,
 ) -> Result<ExitCode> {
     let agent = Client::new(fairlead_api::socket_path(&common.state_dir));
+    print(common, |out| command(&agent, out))
+}
+
+fn print(common: &Common, command: impl FnOnce(&mut Output) -> Result<()>) -> Result<ExitCode> {
+    let is_plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
     let mut stdout = BufWriter::new(io::stdout().lock());
-    let outcome = command(&agent, &mut Output::new(common.output, &mut stdout));
-    match outcome.and_then(|()| Ok(stdout.flush()?)) {
+    let mut out = Output::new(common.output, &mut stdout);
+    out.palette.is_on = io::stdout().is_terminal() && !is_plain;
+    finish(command(&mut out).and_then(|()| Ok(stdout.flush()?)))
+}
+
+fn finish(outcome: Result<()>) -> Result<ExitCode> {
+    match outcome {
         Err(error) if !is_closed_pipe(&error) => Err(error),
         _ => Ok(ExitCode::SUCCESS),
     }

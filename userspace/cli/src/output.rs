@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use clap::ValueEnum;
+use fairlead_api::Verdict;
 use serde::Serialize;
 
 use crate::table::Table;
@@ -22,14 +23,49 @@ pub trait Rows {
     fn rows(&self, wide: bool) -> Vec<Vec<String>>;
 }
 
+#[derive(Clone, Copy)]
+pub enum Colour {
+    Red = 31,
+    Green = 32,
+    Yellow = 33,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Palette {
+    pub is_on: bool,
+}
+
+impl Palette {
+    pub fn paint(self, colour: Colour, word: &str, width: usize) -> String {
+        match self.is_on {
+            true => format!("\x1b[{}m{word:width$}\x1b[0m", colour as u8),
+            false => format!("{word:width$}"),
+        }
+    }
+
+    pub fn verdict(self, verdict: Verdict, width: usize) -> String {
+        let colour = match verdict {
+            Verdict::Forward => Colour::Green,
+            Verdict::Reject => Colour::Yellow,
+            Verdict::Drop => Colour::Red,
+        };
+        self.paint(colour, verdict.label(), width)
+    }
+}
+
 pub struct Output<'a> {
+    pub palette: Palette,
     format: Format,
     out: &'a mut dyn Write,
 }
 
 impl<'a> Output<'a> {
     pub fn new(format: Format, out: &'a mut dyn Write) -> Self {
-        Self { format, out }
+        Self {
+            palette: Palette::default(),
+            format,
+            out,
+        }
     }
 
     /// Prints one value. `for_people` is told whether to be wide.
@@ -44,6 +80,20 @@ impl<'a> Output<'a> {
             Format::Yaml => write!(self.out, "{}", serde_saphyr::to_string(value)?)?,
         }
         Ok(())
+    }
+
+    /// Prints one value of an endless stream, at once: as a line of JSON or a YAML document.
+    pub fn record(
+        &mut self,
+        value: &impl Serialize,
+        for_people: impl FnOnce(&mut dyn Write, bool) -> io::Result<()>,
+    ) -> Result<()> {
+        match self.format {
+            Format::Json => writeln!(self.out, "{}", serde_json::to_string(value)?)?,
+            Format::Yaml => write!(self.out, "---\n{}", serde_saphyr::to_string(value)?)?,
+            Format::Table | Format::Wide => self.one(value, for_people)?,
+        }
+        Ok(self.out.flush()?)
     }
 
     /// Prints a table or an array. After an error the JSON is left open, so that no reader takes

@@ -139,7 +139,7 @@ fn backends(port: &PortInfo, frontend: &FrontendInfo, most: usize) -> String {
     }
 }
 
-fn joined(items: &[impl ToString], most: usize) -> String {
+pub fn joined(items: &[impl ToString], most: usize) -> String {
     let shown: Vec<String> = items.iter().take(most).map(ToString::to_string).collect();
     match items.len() - shown.len() {
         0 => shown.join(","),
@@ -227,6 +227,7 @@ mod tests {
             "namespace": "shop", "name": "web", "type": "NodePort",
             "internalTrafficPolicy": "Cluster", "externalTrafficPolicy": "Local",
             "affinitySeconds": null, "healthCheckNodePort": null, "problems": [],
+            "algorithm": "random", "forwarding": "snat",
             "ports": [{
                 "name": "http", "protocol": "TCP", "family": "IPv6", "selection": "same zone",
                 "clusterBackends": ["[fd::1]:1", "[fd::2]:1", "[fd::3]:1", "[fd::4]:1"],

@@ -13,6 +13,7 @@ use fairlead_abi::maps::{self as names, programs};
 
 use crate::bpf::Map;
 use crate::error::{Doing, Error, Result};
+use crate::events::EventSource;
 use crate::maps::{GenerationHandle, Maps};
 use crate::pins::{DirectoryLock, Pins};
 use crate::preflight::{self, Capability};
@@ -48,7 +49,7 @@ struct ProgramSet {
 }
 
 impl Programs {
-    fn load(object: Ebpf, deferred: &[&str]) -> Result<Self> {
+    pub(crate) fn load(object: Ebpf, deferred: &[&str]) -> Result<Self> {
         let names = programs::TC.iter().copied().chain([programs::XDP]);
         let programs = Self(Arc::new(ProgramSet {
             object: Mutex::new(object),
@@ -89,6 +90,7 @@ impl Programs {
 pub struct Datapath {
     maps: Maps,
     programs: Programs,
+    events: EventSource,
     log: Option<ProgramLog>,
     _lock: Option<DirectoryLock>,
 }
@@ -132,6 +134,10 @@ impl Datapath {
         &self.programs
     }
 
+    pub fn events(&self) -> &EventSource {
+        &self.events
+    }
+
     /// The programs' log, once, if they were loaded with a level.
     pub fn take_log(&mut self) -> Option<ProgramLog> {
         self.log.take()
@@ -146,11 +152,12 @@ impl Datapath {
         // aya adopts whatever is pinned, so check the layouts before a program depends on them.
         let directory = pinned.unwrap_or(Path::new(""));
         let maps = Maps::collect(directory, |name| share_map(&ebpf, name))?;
-        let log = (options.log_level).and_then(|_| aya_log::EbpfLogger::init(&mut ebpf).ok());
+        let log = (options.log_level).and_then(|_| ProgramLog::open(&mut ebpf));
         Ok(Self {
             maps,
+            events: EventSource::of(&ebpf)?,
             programs: Programs::load(ebpf, &options.deferred_programs)?,
-            log: log.map(ProgramLog),
+            log,
             _lock: None,
         })
     }
@@ -235,14 +242,15 @@ impl Loader {
     }
 }
 
-fn share_map(ebpf: &Ebpf, name: &str) -> io::Result<Map> {
+pub(crate) fn share_map(ebpf: &Ebpf, name: &str) -> io::Result<Map> {
     match ebpf.map(name) {
         Some(
             LoadedMap::Array(map)
             | LoadedMap::HashMap(map)
             | LoadedMap::LpmTrie(map)
             | LoadedMap::LruHashMap(map)
-            | LoadedMap::PerCpuArray(map),
+            | LoadedMap::PerCpuArray(map)
+            | LoadedMap::RingBuf(map),
         ) => Map::new(map.fd().as_fd().try_clone_to_owned()?),
         _ => Err(io::ErrorKind::NotFound.into()),
     }
@@ -284,7 +292,7 @@ fn refusal(program: &'static str, cause: io::Error, log: &str) -> Error {
     }
 }
 
-fn load_error(error: &(dyn std::error::Error + 'static)) -> Error {
+pub(crate) fn load_error(error: &(dyn std::error::Error + 'static)) -> Error {
     let chain = || std::iter::successors(Some(error), |error| error.source());
     let mut causes: Vec<_> = chain().map(ToString::to_string).collect();
     causes.dedup_by(|inner, outer| outer.ends_with(inner.as_str()));

@@ -17,9 +17,14 @@ pub fn reclaim_idle(maps: &Maps) -> Result<u64> {
     let Some(timeouts) = (settings.map(|it| it.timeouts)).filter(|it| it.established != 0) else {
         return Ok(0);
     };
-    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).doing(|| "read the clock".into())?;
-    let now = Tick(Duration::from(now).as_secs() as u32);
+    let now = now()?;
     Ok(maps.flows_v4.reclaim(&timeouts, now)? + maps.flows_v6.reclaim(&timeouts, now)?)
+}
+
+/// The time, as the programs tell it.
+pub fn now() -> Result<Tick> {
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).doing(|| "read the clock".into())?;
+    Ok(Tick(Duration::from(now).as_secs() as u32))
 }
 
 impl<const N: usize> FlowTables<N> {

@@ -306,6 +306,20 @@ impl PinnedLinks {
         (state.device == device.0).then_some((link, state.program_id))
     }
 
+    /// The id of our program on a hook, and whether a clsact filter holds it.
+    pub(crate) fn program(
+        &self,
+        netlink: &mut Netlink,
+        device: IfIndex,
+        hook: Hook,
+    ) -> Result<Option<(u32, bool)>> {
+        Ok(match (self.open(device, hook), hook) {
+            (Some((_, id)), _) => Some((id, false)),
+            (None, Hook::Tc(direction)) => netlink.filter(device, direction)?.map(|id| (id, true)),
+            (None, _) => None,
+        })
+    }
+
     fn attach(&self, device: IfIndex, hook: Hook, fd: BorrowedFd<'_>, id: u32) -> Result<bool> {
         let label = hook.label();
         match self.open(device, hook) {

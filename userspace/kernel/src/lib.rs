@@ -4,8 +4,10 @@ mod bpf;
 pub mod cleanup;
 mod datapath;
 mod error;
+pub mod events;
 pub mod flows;
 pub mod hooks;
+pub mod inventory;
 mod maps;
 pub mod netlink;
 pub mod network;
@@ -15,6 +17,7 @@ pub mod pod;
 pub mod policy;
 pub mod preflight;
 mod program_log;
+pub mod rehearsal;
 mod resize;
 #[cfg(test)]
 mod scratch;

@@ -81,6 +81,16 @@ pub fn run() -> Result<()> {
     );
     show_spread("a pod to the ClusterIP", &client, v4, &backends);
 
+    let question = "explain --from pod/default/client --to svc/default/web:80";
+    heading(&format!("node1$ fairlead {question}"));
+    for line in lab
+        .node(0)
+        .fairlead(&Vec::from_iter(question.split(' ')))
+        .lines()
+    {
+        println!("{}", format!("  {line}").trim_end());
+    }
+
     drop((client, backends, lab));
     heading("Cleaned up. `cargo xtask lab up` starts a cluster to try things in.");
     Ok(())

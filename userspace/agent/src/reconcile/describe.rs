@@ -14,6 +14,7 @@ impl Reconciler {
     pub(super) fn answer(&self, query: Query) {
         match query {
             Query::Service { key, reply } => drop(reply.send(self.describe(&key))),
+            Query::Inspect(look) => look(&self.view.services, self.view.nodes()),
             Query::Services {
                 namespace,
                 after,

@@ -87,6 +87,10 @@ impl View {
         self.nodes.get(name)
     }
 
+    pub fn nodes(&self) -> &HashMap<Name, Arc<Node>> {
+        &self.nodes
+    }
+
     pub fn own_node(&self) -> Option<&Arc<Node>> {
         self.node(self.node_name())
     }

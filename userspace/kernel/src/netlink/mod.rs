@@ -11,6 +11,7 @@ mod monitor;
 mod neighbours;
 mod routes;
 mod rules;
+pub mod survey;
 
 use std::io;
 use std::net::IpAddr;
@@ -27,7 +28,7 @@ use rtnetlink::sys::protocols::NETLINK_ROUTE;
 
 pub use links::VethEnd;
 pub use monitor::{Change, Monitor};
-pub use routes::{RouteClass, Routes};
+pub use routes::{RouteClass, Routes, Way};
 
 use crate::error::{Doing, Error, Result};
 

@@ -49,6 +49,23 @@ pub struct Routes {
     pub foreign: Routing,
 }
 
+/// What the kernel's routes do with one packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// `source` is what the node would send from.
+    Local {
+        source: Option<IpAddr>,
+    },
+    Out {
+        device: IfIndex,
+        gateway: Option<IpAddr>,
+        source: Option<IpAddr>,
+    },
+    Unreachable,
+    /// By a blackhole route, or for a source that may not come by that device.
+    Discarded,
+}
+
 pub(super) struct Listed {
     header: RouteHeader,
     destination: IpNet,
@@ -154,6 +171,51 @@ impl Netlink {
             Err(error) if error.is(libc::ENETUNREACH) => Ok(false),
             kind => Ok(kind? == Some(RouteType::Local)),
         }
+    }
+
+    /// `arrival` is the source and device of a packet that the node did not send itself.
+    pub fn way_to(&mut self, ip: IpAddr, arrival: Option<(IpAddr, IfIndex)>) -> Result<Way> {
+        let mut request = towards(ip.into());
+        if let Some((source, device)) = arrival {
+            request.header.source_prefix_length = request.header.destination_prefix_length;
+            let source = RouteAttribute::Source(source.into());
+            (request.attributes).extend([source, RouteAttribute::Iif(device.0)]);
+        }
+        let is_any = |error: &crate::Error, of: &[i32]| of.iter().any(|&errno| error.is(errno));
+        let found = self.get(GetRoute(request), read, || {
+            format!("look up the route to {ip}")
+        });
+        let listed = match found {
+            Err(error) if is_any(&error, &[libc::EINVAL, libc::EXDEV]) => {
+                return Ok(Way::Discarded);
+            }
+            Err(error)
+                if is_any(
+                    &error,
+                    &[libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES],
+                ) =>
+            {
+                None
+            }
+            found => found?,
+        };
+        Ok(listed.map_or(Way::Unreachable, |listed| {
+            let Route {
+                device,
+                gateway,
+                source,
+            } = listed.route();
+            match (listed.header.kind, device) {
+                (RouteType::Local, _) => Way::Local { source },
+                (_, Some(device)) => Way::Out {
+                    device,
+                    gateway,
+                    source,
+                },
+                (RouteType::Unreachable | RouteType::Prohibit, _) => Way::Unreachable,
+                _ => Way::Discarded,
+            }
+        }))
     }
 
     pub fn replace_route(&mut self, class: RouteClass, to: IpNet, route: &Route) -> Result<()> {

@@ -11,6 +11,7 @@ mod layout;
 mod list;
 mod locals;
 mod named_ports;
+mod predict;
 mod sets;
 #[cfg(test)]
 mod tests;
@@ -32,6 +33,7 @@ pub use list::{Peers, Reason, RuleId, RuleList, Step, Then};
 pub use locals::LocalPod;
 use locals::Locals;
 use named_ports::{Lookup, NamedPorts};
+pub use predict::{Attempt, Prediction};
 use sets::Sets;
 pub use sets::{Definition, Membership, Move, SetId, Term};
 

@@ -208,7 +208,11 @@ pub(super) struct Claims(HashMap<FrontendKey, Vec<Claim>>);
 
 impl Claims {
     pub fn winner(&self, target: &Target) -> Option<&ObjectKey> {
-        Some(&self.0.get(&target.key())?.first()?.service.key)
+        self.owner(&target.key())
+    }
+
+    pub fn owner(&self, frontend: &FrontendKey) -> Option<&ObjectKey> {
+        Some(&self.0.get(frontend)?.first()?.service.key)
     }
 
     /// Adds to `changed` the other Services whose plans this affects.

@@ -182,6 +182,11 @@ impl Services {
         self.service_count
     }
 
+    /// The Service that a frontend belongs to.
+    pub fn owner(&self, frontend: &fairlead_abi::FrontendKey) -> Option<&ObjectKey> {
+        self.claims.owner(frontend)
+    }
+
     /// Whether any Service has this ClusterIP.
     pub fn has_cluster_ip(&self, ip: IpAddr) -> bool {
         self.claims.winner(&Target::catch_all(ip)).is_some()

@@ -61,6 +61,30 @@ pub async fn spawn(
     Ok((events, PodReader::new(api)))
 }
 
+/// Lists one Service at each address, and says how that went.
+pub async fn probe(
+    kubeconfig: Option<std::path::PathBuf>,
+    urls: &[String],
+) -> anyhow::Result<Vec<Result<String, String>>> {
+    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
+    let credentials = kubeconfig.map_or(Credentials::ServiceAccount, Credentials::Kubeconfig);
+    let api = Api::new(credentials, urls).await?;
+    let mut outcomes = Vec::new();
+    for _ in 0..api.address_count() {
+        let via = api.connection().await;
+        let list = via.send(hyper::Request::get("/api/v1/services?limit=1"), Vec::new());
+        let outcome = tokio::time::timeout(PATIENCE, list).await;
+        outcomes.push(
+            match outcome.map_err(failure::Failure::timed_out).flatten() {
+                Ok(_) => Ok(via.url.to_string()),
+                Err(failure) => Err(failure.explain(&via.url)),
+            },
+        );
+        api.give_up_on(&via).await;
+    }
+    Ok(outcomes)
+}
+
 /// Spares the API server from sending what would not be used.
 fn selector(kind: Kind, options: &Options) -> Option<(&'static str, String)> {
     let needs_other_nodes = options.mode == Mode::Full

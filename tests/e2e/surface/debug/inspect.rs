@@ -1,0 +1,282 @@
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
+
+use bytemuck::Zeroable;
+use fairlead_abi::maps::PINNED;
+use fairlead_abi::{Addr, Flow, FlowKey, FlowState, RuleListId, V4};
+use fairlead_lab::{Family, Protocol, wait_until};
+use serde_json::json;
+
+use super::{Shop, find};
+
+const SERVICES: u32 = 10_000;
+/// Either listing, held whole, would take several times this.
+const MOST_GROWTH_KIB: u64 = 8 << 10;
+
+pub fn listings_flag_differences(shop: &Shop) {
+    let pods = shop.json("pod list -n shop");
+    let guarded = find(&pods, "/name", "web-1");
+    assert_eq!(guarded["addresses"], json!(shop.backends[1].ips()));
+    assert_eq!(
+        guarded["ingressPolicies"],
+        json!(["NetworkPolicy shop/friends"])
+    );
+    assert_eq!(guarded["problems"], json!([]));
+    assert_eq!(shop.json("pod list -n none"), json!([]));
+    assert_eq!(shop.json("policy list")[0]["pods"], json!(["shop/web-1"]));
+    assert!(shop.text("policy list").contains("ingress[0]"));
+
+    let (locals, ip) = (
+        shop.node().maps().locals,
+        shop.backends[1].ip(Family::V4).into(),
+    );
+    let entry = locals.get(&ip).unwrap().unwrap();
+    wait_until("a difference to show before it is repaired", || {
+        locals
+            .insert(
+                &ip,
+                &fairlead_abi::Local {
+                    ingress_rules: RuleListId::OPEN,
+                    ..entry
+                },
+            )
+            .unwrap();
+        shop.text("pod list")
+            .contains("the kernel has other ingress rules")
+    });
+    locals.insert(&ip, &entry).unwrap();
+
+    for family in shop.lab.families() {
+        let connection = shop
+            .client
+            .connect(Protocol::Tcp, shop.open.cluster_ip(family));
+        connection.exchange(1).unwrap();
+        let port = connection.local_address().port();
+        let flows = shop.json(&format!("conntrack list --service shop/open --port {port}"));
+        let flow = find(
+            &flows,
+            "/source/address",
+            shop.client.ip(family).to_string(),
+        );
+        assert_eq!(
+            [&flow["state"], &flow["backend"]["pod"]],
+            ["confirmed", "shop/web-0"]
+        );
+    }
+    assert!(
+        shop.text("conntrack list --service shop/open")
+            .contains("svc/shop/open")
+    );
+    assert!(shop.json("conntrack list --pod shop/none")[0].is_null());
+    assert!(
+        shop.node()
+            .fairlead(&["completion", "bash"])
+            .contains("conntrack")
+    );
+}
+
+pub fn doctor_finds_faults(shop: &Shop) {
+    let node = shop.node();
+    let findings = shop.json("doctor");
+    assert!(
+        findings
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|it| it["result"] == "ok"),
+        "{findings:#}"
+    );
+
+    node.nft("table ip kube-proxy { chain services { }; }");
+    let device = shop.json("pod list")[0]["device"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    node.agent.signal(nix::sys::signal::Signal::SIGSTOP);
+    node.configure(&format!("link set {device} mtu 9000"));
+    node.sysctl("ipv4/conf/fairlead0/accept_local", "0");
+    // Another state directory, since the agent is held still so that it repairs nothing.
+    let output = node
+        .fairlead_command(&[
+            "doctor",
+            "--state-dir",
+            "/nonexistent",
+            "--kubeconfig",
+            "/nonexistent",
+            "-o",
+            "json",
+        ])
+        .output();
+    node.sysctl("ipv4/conf/fairlead0/accept_local", "1");
+    node.agent.signal(nix::sys::signal::Signal::SIGCONT);
+    let output = output.unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    let findings = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(find(&findings, "/check", "programs")["result"], "ok");
+    for (check, result) in [
+        ("kube-proxy", "warning"),
+        ("mtu", "warning"),
+        ("sysctls", "failed"),
+        ("api-server", "failed"),
+        ("agent", "warning"),
+    ] {
+        let finding = find(&findings, "/check", check);
+        assert!(
+            finding["result"] == result && finding["remedy"].is_string(),
+            "{finding}"
+        );
+    }
+    assert!(shop.text("doctor").contains("kube-proxy --cleanup"));
+}
+
+pub fn bugreport_has_every_part(shop: &Shop) {
+    const SECRET: &str = "a-token-in-the-environment";
+    let file = shop.node().directory().join("report.tar");
+    let mut command = shop
+        .node()
+        .fairlead_command(&["bugreport", "-o", "json", "--file"]);
+    let output = command
+        .arg(&file)
+        .env("FAIRLEAD_TOKEN", SECRET)
+        .output()
+        .unwrap();
+    let summary: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(summary["missing"], json!([]));
+    assert_eq!(
+        fs::metadata(&file).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
+    let part = |name| {
+        shop.node().run(&format!(
+            "tar -xOf {} fairlead-bugreport/{name}",
+            file.display()
+        ))
+    };
+    find(
+        &serde_json::from_str(&part("pods.json")).unwrap(),
+        "/name",
+        "client",
+    );
+    assert!(part("maps/frontends.txt").contains(&shop.web.cluster_ip(Family::V4).to_string()));
+    assert!(!String::from_utf8_lossy(&fs::read(&file).unwrap()).contains(SECRET));
+    shop.fails(&format!("bugreport --file {}", file.display()), 1, "--file");
+}
+
+fn anonymous_kib(pid: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:"))?;
+    line.split_whitespace().next()?.parse().ok()
+}
+
+pub fn long_listings_take_bounded_memory(shop: &Shop) {
+    let node = shop.node();
+    let service = |number: u32| {
+        let ip = Ipv4Addr::from_bits(Ipv4Addr::new(10, 96, 128, 0).to_bits() + number);
+        json!({"apiVersion": "v1", "kind": "Service",
+            "metadata": {"namespace": "many", "name": format!("s{number}")},
+            "spec": {"clusterIP": ip, "ports": [{"port": 80}]}})
+    };
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": Vec::from_iter((0..SERVICES).map(service))});
+    let (draft, file) = (
+        shop.lab.directory().join("draft"),
+        shop.lab.manifests().join("many.json"),
+    );
+    fs::write(&draft, list.to_string()).unwrap();
+    fs::rename(draft, file).unwrap();
+    let maps = node.maps();
+    wait_until("the Services to be written", || {
+        maps.frontends.count().unwrap() > 2 * SERVICES as usize
+    });
+    // A new agent, since the last one could reuse the memory that it has freed.
+    node.restart_agent(&[]);
+
+    let (table, mut flow) = (maps.flows_v4.confirmed, Flow::<V4>::zeroed());
+    (flow.state, flow.last_seen) = (FlowState::CONFIRMED, fairlead_kernel::flows::now().unwrap());
+    let mut key = FlowKey {
+        protocol: fairlead_abi::Protocol::TCP,
+        ..FlowKey::zeroed()
+    };
+    let mut halves = 0;
+    while table.insert(&key, &flow).is_ok() {
+        halves += 1;
+        key.tuple.source = Addr([halves]);
+        flow.translated = key.tuple;
+        flow.flags = flow
+            .flags
+            .with(fairlead_abi::FlowFlags::REPLY, halves % 2 == 1);
+    }
+    assert!(halves > table.capacity() / 10 * 9);
+
+    let agent = node.agent.pid().unwrap();
+    for (noun, rows) in [("service", SERVICES), ("conntrack", halves / 2)] {
+        let mut command = node.fairlead_command(&[noun, "list"]);
+        let before = anonymous_kib(agent).unwrap();
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let (mut count, mut most) = (0, [0; 2]);
+        for _ in BufReader::new(child.stdout.take().unwrap()).lines() {
+            if count % 500 == 0 {
+                most[0] = most[0].max(anonymous_kib(agent).unwrap().saturating_sub(before));
+                most[1] = most[1].max(anonymous_kib(child.id()).unwrap_or(0));
+            }
+            count += 1;
+        }
+        assert!(
+            child.wait().unwrap().success() && count > rows,
+            "{noun}: {count} rows"
+        );
+        println!("{noun} list: {count} rows, agent and client took {most:?} KiB");
+        assert!(
+            most.iter().all(|&kib| kib < MOST_GROWTH_KIB),
+            "{noun}: {most:?} KiB"
+        );
+    }
+    table
+        .entries()
+        .for_each(|entry| drop(table.remove(&entry.unwrap().0)));
+}
+
+pub fn pins_are_read_without_an_agent(shop: &Shop) {
+    shop.node().agent.stop();
+    shop.fails(
+        "explain --from node --to 192.0.2.1:80",
+        1,
+        "no agent is running",
+    );
+    let programs = shop.json("prog list");
+    assert_eq!(find(&programs, "/device", "fairlead0")["name"], "from_host");
+    assert!(shop.text("prog list").contains("from_pod"));
+    let maps = shop.json("map list");
+    assert!(shop.text("map list").contains("lpm_trie"));
+    for &name in PINNED.iter().filter(|&&name| name != "frontends") {
+        let listed = find(&maps, "/name", name);
+        let entries = shop.json(&format!("map dump {name}"));
+        if listed["type"] == "hash" || listed["type"] == "lpm_trie" {
+            assert_eq!(
+                listed["entries"],
+                entries.as_array().unwrap().len(),
+                "{name}"
+            );
+        }
+    }
+    for family in shop.lab.families() {
+        find(
+            &shop.json("map dump ranges"),
+            "/key",
+            shop.node().pod_range(family).to_string(),
+        );
+        let backend = shop.backends[0].address(family, fairlead_lab::POD_PORT);
+        find(
+            &shop.json("map dump backends"),
+            "/value",
+            backend.to_string(),
+        );
+    }
+    assert!(shop.text("map dump rules").contains("action=allow"));
+    shop.fails("map dump frontend", 2, "'frontends'");
+    shop.fails("map list --bpffs /nonexistent", 1, "--bpffs");
+}

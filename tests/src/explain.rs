@@ -1,0 +1,84 @@
+//! Asking the agents what `fairlead explain` asks.
+
+use std::collections::HashSet;
+use std::net::{IpAddr, SocketAddr};
+
+use fairlead_abi::{Counter, DropReason};
+use fairlead_api::{
+    Client, Destination, Explanation, Question, Request, Response, Source, Transport, socket_path,
+};
+
+use crate::{Lab, Node, Protocol, deadline, eventually};
+
+impl Node {
+    /// With no source, from the node itself.
+    #[track_caller]
+    pub fn explain(&self, from: Option<IpAddr>, protocol: Protocol, to: SocketAddr) -> Explanation {
+        let question = Question {
+            from: from.map_or(Source::Node, Source::Address),
+            to: Destination::Address(to.ip()),
+            port: to.port(),
+            protocol: match protocol {
+                Protocol::Tcp => Transport::Tcp,
+                Protocol::Udp => Transport::Udp,
+            },
+            ipv6: None,
+        };
+        let agent = Client::new(socket_path(&self.state_dir())).with_timeout(4 * deadline());
+        match agent.call(&Request::Explain(question.clone())) {
+            Ok(Response::Explanation(explanation)) => *explanation,
+            other => panic!("{} was asked {question:?}: {other:?}", self.name()),
+        }
+    }
+
+    /// Every count, flow and affinity that a new connection could add.
+    fn traces(&self) -> HashSet<String> {
+        let maps = self.maps();
+        let counters = [
+            Counter::FlowsCreated,
+            Counter::PolicyAllowed,
+            Counter::PolicyAudited,
+        ];
+        let mut traces = HashSet::from(counters.map(|it| format!("{it:?} {:?}", maps.counter(it))));
+        traces.extend(
+            DropReason::ALL
+                .iter()
+                .map(|&it| format!("{it:?} {:?}", maps.drops(it))),
+        );
+        traces.extend(maps.affinity.entries().map(|entry| format!("{entry:?}")));
+        for table in [&maps.flows_v4.confirmed, &maps.flows_v4.pending] {
+            traces.extend(
+                table
+                    .entries()
+                    .map(|entry| format!("{:?}", entry.map(|it| it.0))),
+            );
+        }
+        for table in [&maps.flows_v6.confirmed, &maps.flows_v6.pending] {
+            traces.extend(
+                table
+                    .entries()
+                    .map(|entry| format!("{:?}", entry.map(|it| it.0))),
+            );
+        }
+        traces
+    }
+}
+
+impl Lab {
+    /// Panics unless `work` can run without adding to any node's flows and counters. Real
+    /// packets may still be about, so it gets more than one try.
+    #[track_caller]
+    pub fn without_trace<T>(&self, mut work: impl FnMut() -> T) -> T {
+        let traces = || Vec::from_iter(self.nodes().iter().map(Node::traces));
+        let mut attempt = || {
+            let (before, outcome, after) = (traces(), work(), traces());
+            let new = after
+                .iter()
+                .zip(&before)
+                .find_map(|(after, before)| after.difference(before).next());
+            new.map_or(Ok(outcome), |trace| Err(format!("this is new: {trace}")))
+        };
+        // The first try may be slow, since it loads the programs.
+        attempt().unwrap_or_else(|_| eventually("flows and counters to stay as they are", attempt))
+    }
+}

@@ -1,0 +1,153 @@
+//! `fairlead conntrack list`. A batch is read only when the client has taken the last one.
+
+use anyhow::Result;
+use fairlead_abi::{
+    Addr, Flow, FlowFlags, FlowKey, FlowState, FrontendKey, Scope, Side, Tuple, V6,
+};
+use fairlead_api::{Filter, FlowInfo, Response};
+use fairlead_kernel::{Entries, FlowTables, Maps, flows};
+
+use super::names::{Seen, Wanted};
+use super::{Debugger, blocking, label};
+use crate::socket::Answer;
+
+const BATCH: usize = 1024;
+
+struct Entry {
+    seen: Seen,
+    state: FlowState,
+    side: Side,
+    idle_seconds: u32,
+}
+
+impl Debugger {
+    pub async fn list_flows(&self, filter: &Filter, answer: &mut Answer) -> Result<()> {
+        self.list_family(&self.maps.flows_v4, filter, answer)
+            .await?;
+        self.list_family(&self.maps.flows_v6, filter, answer).await
+    }
+
+    async fn list_family<const N: usize>(
+        &self,
+        tables: &FlowTables<N>,
+        filter: &Filter,
+        answer: &mut Answer,
+    ) -> Result<()> {
+        for mut entries in [tables.confirmed.entries(), tables.pending.entries()] {
+            loop {
+                let maps = self.maps.clone();
+                let batch;
+                (batch, entries) =
+                    blocking(move || Ok((read(&maps, &mut entries)?, entries))).await?;
+                if batch.is_empty() {
+                    break;
+                }
+                self.send_flows(&batch, filter, answer).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn send_flows(
+        &self,
+        batch: &[Entry],
+        filter: &Filter,
+        answer: &mut Answer,
+    ) -> Result<()> {
+        let mut wanted = Wanted::default();
+        batch.iter().for_each(|entry| entry.seen.want(&mut wanted));
+        let names = self.names(wanted).await?;
+        for entry in batch {
+            let is_orphan = entry.seen.is_balanced && entry.seen.frontend.is_none();
+            let flow = FlowInfo {
+                connection: names.connection(&entry.seen),
+                state: label(FlowState::NAMES, entry.state),
+                side: label(Side::NAMES, entry.side),
+                idle_seconds: entry.idle_seconds,
+                problems: Vec::from_iter(
+                    is_orphan.then(|| "this node has no such frontend now".into()),
+                ),
+            };
+            if filter.admits(&flow.connection) {
+                answer.send(Response::Flow(Box::new(flow))).await?;
+            }
+        }
+        // A narrow filter may find nothing for longer than the client waits.
+        answer.send(Response::Listening).await?;
+        Ok(answer.flush().await?)
+    }
+}
+
+/// The next live flows, by their clients' halves.
+fn read<const N: usize>(
+    maps: &Maps,
+    entries: &mut Entries<FlowKey<N>, Flow<N>>,
+) -> fairlead_kernel::Result<Vec<Entry>> {
+    let timeouts = maps.settings.get(&0)?.map(|settings| settings.timeouts);
+    let now = flows::now()?;
+    let mut batch = Vec::new();
+    while let Some((key, flow)) = entries.next().transpose()? {
+        if flow.flags.has(FlowFlags::REPLY)
+            || timeouts.is_some_and(|it| flow.is_idle(key.protocol, &it, now))
+        {
+            continue;
+        }
+        let is_balanced = flow.flags.has(FlowFlags::SERVICE);
+        batch.push(Entry {
+            seen: Seen {
+                protocol: key.protocol,
+                arrived: widen(&key.tuple),
+                translated: widen(&flow.translated),
+                frontend: if is_balanced {
+                    frontend(maps, &key)?
+                } else {
+                    None
+                },
+                is_balanced,
+            },
+            state: flow.state,
+            side: key.side,
+            idle_seconds: now.since(flow.last_seen),
+        });
+        if batch.len() == BATCH {
+            break;
+        }
+    }
+    Ok(batch)
+}
+
+fn frontend<const N: usize>(
+    maps: &Maps,
+    key: &FlowKey<N>,
+) -> fairlead_kernel::Result<Option<FrontendKey>> {
+    let (dialled, any) = (
+        key.tuple.destination.widen(),
+        Addr::<N>::UNSPECIFIED.widen(),
+    );
+    for (address, scope) in [
+        (dialled, Scope::ADDRESS),
+        (any, Scope::NODE_PORT),
+        (any, Scope::HOST_PORT),
+    ] {
+        let (port, protocol) = (key.tuple.destination_port, key.protocol);
+        let frontend = FrontendKey {
+            address,
+            port,
+            protocol,
+            scope,
+        };
+        if maps.frontends.get(&frontend)?.is_some() {
+            return Ok(Some(frontend));
+        }
+    }
+    Ok(None)
+}
+
+fn widen<const N: usize>(tuple: &Tuple<N>) -> Tuple<V6> {
+    Tuple {
+        source: tuple.source.widen(),
+        destination: tuple.destination.widen(),
+        source_port: tuple.source_port,
+        destination_port: tuple.destination_port,
+    }
+}

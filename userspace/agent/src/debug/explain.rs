@@ -1,0 +1,399 @@
+//! `fairlead explain`: what the programs did with a made-up packet, in Kubernetes terms.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use fairlead_abi::maps::programs::FROM_POD;
+use fairlead_abi::{
+    Action, ChoiceFlags, Client, DropReason, Event, EventFlags, FlowFlags, Port, Scope,
+};
+use fairlead_api::{
+    Course, ExitKind, Explanation, Failure, FrontendMatch, Party, PolicyDecision, Question,
+    Verdict, WayOut,
+};
+use fairlead_kernel::objects::PROGRAMS;
+use fairlead_kernel::rehearsal::{Connection, End, Findings, Journey, Rehearsal};
+use fairlead_model::objects::{Direction, protocol_name};
+use fairlead_model::policy::Attempt;
+use fairlead_model::services::Plan;
+
+use super::names::{self, Names, Wanted};
+use super::{Debugger, blocking, causes, monitor};
+use crate::options::Mode;
+
+/// One question usually leads to another, and verifying the programs takes a while.
+const KEPT_FOR: Duration = Duration::from_secs(60);
+
+/// The second instance of the programs, while it is loaded.
+#[derive(Default)]
+pub struct Stage {
+    rehearsal: Mutex<Option<Rehearsal>>,
+    /// Questions wait here, where they hold no thread.
+    turn: tokio::sync::Mutex<()>,
+    uses: AtomicU64,
+}
+
+impl Stage {
+    async fn unload_when_idle(self: Arc<Self>) {
+        let used = self.uses.fetch_add(1, Ordering::Relaxed) + 1;
+        tokio::time::sleep(KEPT_FOR).await;
+        if self.uses.load(Ordering::Relaxed) == used
+            && let Ok(mut rehearsal) = self.rehearsal.try_lock()
+        {
+            *rehearsal = None;
+        }
+    }
+}
+
+impl Debugger {
+    pub async fn explain(&self, question: &Question) -> Result<Explanation> {
+        let connection = self.resolve(question).await?;
+        let findings = self.rehearse(connection).await?;
+        let balancing = findings.journeys.iter().find_map(Journey::balancing);
+        let mut wanted = Wanted::default();
+        wanted
+            .addresses
+            .extend([findings.source, connection.destination.ip()]);
+        (findings.journeys.iter().flat_map(Journey::events))
+            .for_each(|it| monitor::want(it, &mut wanted));
+        let names = self.names(wanted).await?;
+
+        let source = names.party(findings.source, None);
+        let destination = names.party_at(connection.destination);
+        if let (Some(pod), Some(event)) = (self.remote_pod(&source), balancing)
+            && event.frontend.scope == Scope::ADDRESS
+            && destination.node.is_none()
+        {
+            let node = source.node.as_deref().unwrap_or("its node");
+            bail!("pod {pod} meets Services on its own node, not here: run this on {node}");
+        }
+        let plan = match balancing
+            .and_then(|event| names.service(&event.frontend))
+            .cloned()
+        {
+            Some(key) => {
+                self.queries
+                    .inspect(move |services, _| services.plan(&key))
+                    .await?
+            }
+            None => None,
+        };
+        let mut paths = Vec::from_iter(
+            findings
+                .journeys
+                .iter()
+                .map(|it| course(it, &findings, &names)),
+        );
+        self.model_other_nodes(connection, &findings, [&source, &destination], &mut paths)
+            .await?;
+
+        for (journey, path) in findings.journeys.iter().zip(&mut paths) {
+            model_reply(journey, path);
+        }
+
+        let verdicts = || paths.iter().map(|path| path.verdict);
+        Ok(Explanation {
+            verdict: verdicts().max().unwrap_or(Verdict::Drop),
+            mixed: verdicts().min() != verdicts().max(),
+            node: self.node.clone(),
+            protocol: question.protocol,
+            frontend: balancing.map(|event| frontend(event, plan.as_ref(), findings.is_sticky)),
+            notes: self.notes(&findings, &destination, plan.as_ref()),
+            source,
+            destination,
+            paths,
+        })
+    }
+
+    async fn rehearse(&self, connection: Connection) -> Result<Findings> {
+        let (stage, bpffs) = (self.stage.clone(), self.bpffs.clone());
+        let _turn = self.stage.turn.lock().await;
+        let findings = blocking(move || {
+            let mut slot = stage
+                .rehearsal
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner);
+            let rehearsal = slot
+                .take()
+                .map_or_else(|| Rehearsal::load(PROGRAMS, &bpffs), Ok)?;
+            slot.insert(rehearsal).follow(connection)
+        });
+        let findings = findings.await;
+        tokio::spawn(self.stage.clone().unload_when_idle());
+        findings
+    }
+
+    fn remote_pod<'a>(&self, party: &'a Party) -> Option<&'a String> {
+        party
+            .pod
+            .as_ref()
+            .filter(|_| party.node.as_ref() != Some(&self.node))
+    }
+
+    /// Adds the rulings of a client's or a server's own node.
+    async fn model_other_nodes(
+        &self,
+        connection: Connection,
+        findings: &Findings,
+        [source, destination]: [&Party; 2],
+        paths: &mut [Course],
+    ) -> Result<()> {
+        let protocol = connection.protocol;
+        let mut attempts = Vec::new();
+        for (index, (journey, path)) in findings.journeys.iter().zip(&*paths).enumerate() {
+            let server = path.backend.as_ref().unwrap_or(destination);
+            if matches!(journey.end, End::Network { .. }) && self.remote_pod(server).is_some() {
+                let attempt = Attempt {
+                    source: journey.source,
+                    destination: journey.destination,
+                    protocol,
+                };
+                attempts.push((index, Direction::Ingress, attempt));
+            }
+            if self.remote_pod(source).is_some() {
+                let attempt = Attempt {
+                    source: source.address,
+                    destination: connection.destination,
+                    protocol,
+                };
+                attempts.push((index, Direction::Egress, attempt));
+            }
+        }
+        // A few at a time, since policy waits meanwhile.
+        for attempts in attempts.chunks(64).map(<[_]>::to_vec) {
+            let predictions = self.policy.inspect(move |state| {
+                let predict = |(index, direction, attempt)| {
+                    Some((index, direction, state.model.predict(direction, attempt)?))
+                };
+                Vec::from_iter(attempts.into_iter().filter_map(predict))
+            });
+            for (index, direction, prediction) in predictions.await? {
+                let decision = PolicyDecision {
+                    modelled: true,
+                    audited: !prediction.allowed && prediction.audit,
+                    ..names::decision(direction, prediction.allowed, Some(&prediction.reason))
+                };
+                add_modelled(&mut paths[index], direction, decision);
+            }
+        }
+        Ok(())
+    }
+
+    fn notes(&self, findings: &Findings, destination: &Party, plan: Option<&Plan>) -> Vec<String> {
+        let mut notes = Vec::new();
+        let journey = findings.journeys.first();
+        let balancing = journey.and_then(Journey::balancing);
+        if findings.untried > 0 {
+            notes.push(format!("{} more backends were not tried", findings.untried));
+        }
+        if let (Some(plan), Some(event)) = (plan, balancing) {
+            let service = &plan.service;
+            if event.frontend.port == Port::NONE {
+                let ports = service
+                    .ports
+                    .iter()
+                    .map(|it| format!("{}/{}", it.port, protocol_name(it.protocol)));
+                notes.push(format!(
+                    "the Service's ports are {}",
+                    Vec::from_iter(ports).join(", ")
+                ));
+            }
+            if event.drop_reason == DropReason::SourceRange as u8 {
+                notes.push(format!("the Service admits {:?}", service.source_ranges));
+            }
+            notes.extend(plan.warnings.iter().map(ToString::to_string));
+        }
+        match (journey.map(|it| &it.end), &destination.node) {
+            _ if balancing.is_some() || destination.pod.is_some() => {}
+            (Some(End::Node), _) => notes.push(
+                "no frontend matches, so it is up to whatever listens on the node's port".into(),
+            ),
+            (Some(End::Network { .. }), Some(node)) if *node != self.node => notes.push(format!(
+                "the address belongs to {node}: run explain there for the rest of the way"
+            )),
+            _ => {}
+        }
+        if journey.is_some_and(|it| it.stops.is_empty()) {
+            notes.push("the packet meets none of Fairlead's programs".into());
+        }
+        if self.mode == Mode::Proxy {
+            notes.push("the other CNI's policy and masquerade are not shown".into());
+        }
+        notes
+    }
+}
+
+/// Beside another CNI, a connection may be balanced from one other node to a third without SNAT.
+fn model_reply(journey: &Journey, path: &mut Course) {
+    let End::Network {
+        device,
+        gateway: Some(_),
+        wrapped: false,
+    } = &journey.end
+    else {
+        return;
+    };
+    let turns_back = matches!(&journey.stops[..], [came, _] if came.device == *device);
+    if turns_back && path.backend.is_some() && path.snat.is_none() && path.failure.is_none() {
+        path.verdict = Verdict::Drop;
+        path.failure = Some(Failure {
+            reason: "reply_bypasses_node".into(),
+            cause: "the backend would answer the client directly, from its own address".into(),
+            remedy: "dial the Service at the client's own node, or by its ClusterIP".into(),
+            modelled: true,
+        });
+    }
+}
+
+fn add_modelled(path: &mut Course, direction: Direction, decision: PolicyDecision) {
+    let (place, reason) = match direction {
+        Direction::Egress => (0, DropReason::EgressPolicy),
+        Direction::Ingress => (path.policy.len(), DropReason::IngressPolicy),
+    };
+    if !decision.allowed && !decision.audited {
+        path.verdict = Verdict::Drop;
+        path.failure = Some(Failure {
+            modelled: true,
+            ..failure(reason, Some(&decision))
+        });
+    }
+    path.policy.insert(place, decision);
+}
+
+fn course(journey: &Journey, findings: &Findings, names: &Names) -> Course {
+    let policy = decisions(journey, names);
+    let way_out = |kind, device: Option<&String>, gateway| {
+        Ok(WayOut {
+            kind,
+            device: device.cloned(),
+            gateway,
+        })
+    };
+    let outcome = match &journey.end {
+        End::Pod { device } => way_out(ExitKind::Pod, Some(device), None),
+        End::Node => way_out(ExitKind::Node, None, None),
+        End::Network {
+            device,
+            gateway,
+            wrapped: false,
+        } => way_out(ExitKind::Network, Some(device), *gateway),
+        End::Network {
+            device,
+            gateway,
+            wrapped: true,
+        } => way_out(ExitKind::DirectReturn, Some(device), *gateway),
+        End::Dropped { reason, answered } => Err((*reason, *answered)),
+        End::Unrouted { answered } => Err((DropReason::NoRoute, *answered)),
+    };
+    let denial = policy.iter().find(|it| !it.allowed && !it.audited);
+    Course {
+        verdict: match outcome {
+            Ok(_) => Verdict::Forward,
+            Err((_, true)) => Verdict::Reject,
+            Err((_, false)) => Verdict::Drop,
+        },
+        backend: journey.backend().map(|backend| names.party_at(backend)),
+        snat: Some(journey.source).filter(|&source| source != findings.source),
+        hooks: (journey.stops.iter())
+            .map(|it| format!("{}@{}", it.program, it.device))
+            .collect(),
+        failure: outcome
+            .as_ref()
+            .err()
+            .map(|&(reason, _)| failure(reason, denial)),
+        exit: outcome.ok(),
+        policy,
+    }
+}
+
+fn failure(reason: DropReason, denial: Option<&PolicyDecision>) -> Failure {
+    let (cause, remedy) = causes::of(reason);
+    Failure {
+        reason: reason.label().into(),
+        cause: cause.into(),
+        remedy: match denial.map(|it| (&it.policies[..], &it.rule)) {
+            Some(([policy], Some(rule))) => {
+                format!("change {rule} of {policy}, or put a rule before it")
+            }
+            Some(([], _)) => "see the pod's problems in `fairlead pod list`".into(),
+            _ => remedy.into(),
+        },
+        modelled: false,
+    }
+}
+
+/// A ruling from no list counts only where the programs came as far as asking for it.
+fn decisions(journey: &Journey, names: &Names) -> Vec<PolicyDecision> {
+    let is = |event: &Event, reason| event.drop_reason == reason as u8;
+    let was_judged = |event: &Event| {
+        event.flags.has(EventFlags::OPENED)
+            || is(event, DropReason::EgressPolicy)
+            || is(event, DropReason::IngressPolicy)
+    };
+    let mut decisions = Vec::new();
+    let from_pod = journey.stops.iter().find(|stop| stop.program == FROM_POD);
+    if let Some(event) = from_pod.and_then(|stop| stop.event).filter(was_judged) {
+        decisions.push(names.decision(Direction::Egress, &event.egress));
+    }
+    if let Some(event) = journey.events().last()
+        && (matches!(journey.end, End::Pod { .. }) || is(event, DropReason::IngressPolicy))
+    {
+        let mut decision = names.decision(Direction::Ingress, &event.ingress);
+        if event.flow_flags.has(FlowFlags::FROM_NODE) {
+            decision.why = "a node may always reach its own pods".into();
+        }
+        decisions.push(decision);
+    }
+    decisions
+}
+
+fn frontend(event: &Event, plan: Option<&Plan>, is_sticky: bool) -> FrontendMatch {
+    let matched = (plan.iter().flat_map(|plan| &plan.ports)).find_map(|port| {
+        Some((
+            port,
+            port.frontends
+                .iter()
+                .find(|it| it.target.key() == event.frontend)?,
+        ))
+    });
+    let has_chosen = event.flags.has(EventFlags::CHOICE);
+    let selection = matched.filter(|_| has_chosen && event.choice.action == Action::FORWARD);
+    let selection =
+        selection.map(
+            |(port, _)| {
+                match event.choice.flags.has(ChoiceFlags::LOCAL_LIST) {
+            _ if is_sticky => "the one that ClientIP affinity holds this client to".into(),
+            true if port.selection.local_is_draining => {
+                "draining endpoints on this node, as the traffic policy is Local and none is ready"
+                    .into()
+            }
+            true => "ready endpoints on this node, as the traffic policy is Local".into(),
+            false => port.selection.reach.to_string(),
+        }
+            },
+        );
+    let clients = [
+        (Client::Pod, "pod"),
+        (Client::Node, "node"),
+        (Client::Outside, "outside"),
+    ];
+    let client = clients
+        .iter()
+        .find(|(client, _)| has_chosen && *client as u8 == event.client);
+    FrontendMatch {
+        kind: match matched {
+            Some((_, frontend)) => frontend.target.kind.label().into(),
+            // Only hostPorts belong to no Service port.
+            None if event.service_port.0 == 0 => "HostPort".into(),
+            None => "Unknown".into(),
+        },
+        service: plan.map(|plan| plan.service.key.to_string()),
+        port_name: (matched.and_then(|(port, _)| port.port.as_ref()))
+            .map(|port| port.name.to_string())
+            .filter(|name| !name.is_empty()),
+        client: client.map(|(_, name)| (*name).into()),
+        selection,
+    }
+}

@@ -1,0 +1,199 @@
+//! From addresses, frontends and rulings to the names of Kubernetes objects.
+
+use std::collections::{HashMap, HashSet};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use anyhow::Result;
+use fairlead_abi::{
+    Address, FrontendKey, Origin, Port, Protocol, RuleAction, RuleListId, Ruling, Tuple, V6,
+};
+use fairlead_api::{Connection, Party, PolicyDecision};
+use fairlead_model::objects::{Direction, Name, Node, ObjectKey};
+use fairlead_model::policy::Reason;
+use ipnet::IpNet;
+
+use super::{Debugger, protocol_label};
+
+/// What to look up.
+#[derive(Default)]
+pub struct Wanted {
+    pub addresses: HashSet<IpAddr>,
+    pub frontends: HashSet<FrontendKey>,
+    rulings: HashSet<(RuleListId, Origin)>,
+}
+
+impl Wanted {
+    pub fn tuple(&mut self, tuple: &Tuple<V6>) {
+        self.addresses
+            .extend([tuple.source.ip(), tuple.destination.ip()]);
+    }
+
+    pub fn ruling(&mut self, ruling: &Ruling) {
+        self.rulings.insert((ruling.list, ruling.origin));
+    }
+}
+
+pub struct Names {
+    pods: HashMap<IpAddr, ObjectKey>,
+    services: HashMap<FrontendKey, ObjectKey>,
+    reasons: HashMap<(RuleListId, Origin), Reason>,
+    nodes: Nodes,
+}
+
+/// Nodes by their addresses and pod ranges.
+#[derive(Default)]
+struct Nodes {
+    by_range: HashMap<IpNet, Name>,
+    prefixes: HashSet<u8>,
+}
+
+impl Nodes {
+    fn of(nodes: &[Arc<Node>]) -> Self {
+        let mut index = Self::default();
+        for node in nodes {
+            let addresses = node.addresses.iter().map(|&ip| IpNet::from(ip));
+            for range in addresses.chain(node.pod_cidrs.iter().map(IpNet::trunc)) {
+                index.prefixes.insert(range.prefix_len());
+                index.by_range.insert(range, node.name.clone());
+            }
+        }
+        index
+    }
+
+    fn holder(&self, ip: IpAddr) -> Option<&Name> {
+        let mut ranges = self
+            .prefixes
+            .iter()
+            .filter_map(|&bits| IpNet::new(ip, bits).ok());
+        ranges.find_map(|range| self.by_range.get(&range.trunc()))
+    }
+}
+
+impl Debugger {
+    pub(super) async fn names(&self, wanted: Wanted) -> Result<Names> {
+        let Wanted {
+            addresses,
+            frontends,
+            rulings,
+        } = wanted;
+        let from_policy = self.policy.inspect(move |state| {
+            let pod = |ip| Some((ip, state.model.pod_at(ip).filter(|it| !it.name.is_empty())?));
+            let reason = |(list, origin)| {
+                let ruling = Ruling {
+                    list,
+                    origin,
+                    ..Ruling::default()
+                };
+                Some(((list, origin), state.tables.reason(&ruling)?))
+            };
+            let pods = addresses.into_iter().filter_map(pod).collect();
+            (pods, rulings.into_iter().filter_map(reason).collect())
+        });
+        let from_view = self.queries.inspect(move |services, nodes| {
+            let owner = |key| Some((key, services.owner(&key)?.clone()));
+            let owners = frontends.into_iter().filter_map(owner).collect();
+            (owners, Vec::from_iter(nodes.values().cloned()))
+        });
+        let ((pods, reasons), (services, nodes)) = tokio::try_join!(from_policy, from_view)?;
+        Ok(Names {
+            pods,
+            services,
+            reasons,
+            nodes: Nodes::of(&nodes),
+        })
+    }
+}
+
+impl Names {
+    pub fn party(&self, address: IpAddr, port: Option<u16>) -> Party {
+        Party {
+            address,
+            port,
+            pod: self.pods.get(&address).map(ToString::to_string),
+            node: self.nodes.holder(address).map(ToString::to_string),
+        }
+    }
+
+    pub fn party_at(&self, address: SocketAddr) -> Party {
+        self.party(address.ip(), Some(address.port()))
+    }
+
+    pub fn service(&self, frontend: &FrontendKey) -> Option<&ObjectKey> {
+        self.services.get(frontend)
+    }
+
+    pub fn connection(&self, seen: &Seen) -> Connection {
+        let has_ports = matches!(
+            seen.protocol,
+            Protocol::TCP | Protocol::UDP | Protocol::SCTP
+        );
+        let party = |ip: Address, port: Port| self.party(ip.ip(), has_ports.then(|| port.number()));
+        let Seen {
+            arrived,
+            translated,
+            ..
+        } = seen;
+        let backend = seen
+            .is_balanced
+            .then(|| party(translated.destination, translated.destination_port));
+        Connection {
+            protocol: protocol_label(seen.protocol),
+            source: party(arrived.source, arrived.source_port),
+            destination: party(arrived.destination, arrived.destination_port),
+            service: (seen.frontend.and_then(|it| self.service(&it))).map(ToString::to_string),
+            backend,
+            snat: (translated.source != arrived.source).then(|| translated.source.ip()),
+        }
+    }
+
+    pub fn decision(&self, direction: Direction, ruling: &Ruling) -> PolicyDecision {
+        let allowed = ruling.list == RuleListId::OPEN || ruling.action == RuleAction::ALLOW;
+        let reason = self.reasons.get(&(ruling.list, ruling.origin));
+        PolicyDecision {
+            audited: ruling.audited != 0,
+            ..decision(direction, allowed, reason)
+        }
+    }
+}
+
+/// A connection as the programs hold it.
+pub struct Seen {
+    pub protocol: Protocol,
+    pub arrived: Tuple<V6>,
+    pub translated: Tuple<V6>,
+    pub frontend: Option<FrontendKey>,
+    /// The translated destination is a backend.
+    pub is_balanced: bool,
+}
+
+impl Seen {
+    pub fn want(&self, wanted: &mut Wanted) {
+        wanted.tuple(&self.arrived);
+        wanted.tuple(&self.translated);
+        wanted.frontends.extend(self.frontend);
+    }
+}
+
+pub fn decision(direction: Direction, allowed: bool, reason: Option<&Reason>) -> PolicyDecision {
+    let (policies, rule) = match reason {
+        Some(Reason::Rule(rule) | Reason::UnknownPeer(rule)) => {
+            let name = format!("{}[{}]", rule.direction, rule.index);
+            (std::slice::from_ref(&rule.policy), Some(name))
+        }
+        Some(Reason::Isolated(policies)) => (&policies[..], None),
+        _ => (&[][..], None),
+    };
+    PolicyDecision {
+        direction: direction.to_string(),
+        allowed,
+        audited: false,
+        modelled: false,
+        policies: policies.iter().map(ToString::to_string).collect(),
+        rule,
+        why: reason.map_or(
+            "rules that have since been replaced".into(),
+            ToString::to_string,
+        ),
+    }
+}

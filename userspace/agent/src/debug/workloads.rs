@@ -1,0 +1,183 @@
+//! `fairlead pod list` and `fairlead policy list`.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use fairlead_abi::{Local, LocalFlags, RuleListId};
+use fairlead_api::{PodInfo, PolicyInfo, Response, RuleInfo};
+use fairlead_kernel::hooks::Hook;
+use fairlead_kernel::inventory::{self, AttachedProgram};
+use fairlead_model::objects::{Direction, ObjectKey, Policy, PolicyId, Tier};
+use fairlead_model::policy::{Enforcement, Reason, RuleList};
+
+use super::{Debugger, blocking};
+use crate::socket::Answer;
+
+/// What is wanted for one address of a local pod.
+struct Wanted {
+    ip: IpAddr,
+    key: ObjectKey,
+    enforcement: Enforcement,
+    fault: Option<String>,
+}
+
+impl Debugger {
+    pub async fn list_pods(&self, namespace: Option<&str>, answer: &mut Answer) -> Result<()> {
+        let wanted = self.wanted_pods().await?;
+        let (locals, bpffs) = (self.maps.locals.clone(), self.bpffs.clone());
+        let (mut entries, attached) = blocking(move || {
+            let entries = locals
+                .entries()
+                .map(|it| it.map(|(ip, local)| (ip.ip(), local)));
+            let entries: HashMap<_, _> = entries.collect::<Result<_, _>>()?;
+            Ok((entries, inventory::attached_programs(&bpffs)?))
+        })
+        .await?;
+        entries.retain(|_, local| local.flags.has(LocalFlags::POD));
+
+        let mut pods = BTreeMap::<_, PodInfo>::new();
+        for wanted in &wanted {
+            let entry = entries.remove(&wanted.ip);
+            // The device tells apart pods without names, and two sandboxes of one pod.
+            let pod = pods
+                .entry((&wanted.key, entry.map(|it| it.device)))
+                .or_default();
+            describe_pod(wanted, entry, &attached, pod);
+        }
+        let strays = entries.into_keys().map(|ip| PodInfo {
+            addresses: vec![ip],
+            problems: vec!["it is in the kernel, but is no pod of this agent".into()],
+            ..PodInfo::default()
+        });
+        for pod in pods.into_values().chain(strays) {
+            if namespace.is_none_or(|it| it == pod.namespace) {
+                answer.send(Response::Pod(Box::new(pod))).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// With a namespace, the policies of the whole cluster are listed too: they may apply to it.
+    pub async fn list_policies(&self, namespace: Option<&str>, answer: &mut Answer) -> Result<()> {
+        let all = self
+            .policy
+            .inspect(|state| Vec::from_iter(state.model.policies().cloned()));
+        let (mut all, wanted) = (all.await?, self.wanted_pods().await?);
+        all.retain(|it| {
+            it.tier != Tier::NetworkPolicy || namespace.is_none_or(|ns| *ns == *it.id.key.namespace)
+        });
+        all.sort_by_key(|policy| (policy.tier, policy.priority));
+        let mut selected = HashMap::<&PolicyId, Vec<&Wanted>>::new();
+        for pod in &wanted {
+            for id in pod.enforcement.lists().flat_map(|list| &list.policies) {
+                selected.entry(id).or_default().push(pod);
+            }
+        }
+        for policy in all {
+            let pods = selected.get(&policy.id).map_or(&[][..], Vec::as_slice);
+            answer
+                .send(Response::Policy(Box::new(describe_policy(&policy, pods))))
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn wanted_pods(&self) -> Result<Vec<Wanted>> {
+        let wanted = self.policy.inspect(|state| {
+            let faults: HashMap<_, _> = state.tables.faults().collect();
+            let wanted = state.model.local_pods().iter().map(|(&ip, pod)| Wanted {
+                ip,
+                key: pod.key.clone(),
+                enforcement: pod.enforcement.clone().unwrap_or_default(),
+                fault: faults.get(&ip).map(ToString::to_string),
+            });
+            wanted.collect()
+        });
+        wanted.await
+    }
+}
+
+fn describe_pod(
+    wanted: &Wanted,
+    entry: Option<Local>,
+    attached: &[AttachedProgram],
+    pod: &mut PodInfo,
+) {
+    let Enforcement {
+        ingress,
+        egress,
+        audit,
+        ..
+    } = &wanted.enforcement;
+    let names = |list: &Option<Arc<RuleList>>| {
+        let ids = list.iter().flat_map(|list| &list.policies);
+        ids.map(ToString::to_string).collect()
+    };
+    (pod.namespace, pod.name) = (
+        wanted.key.namespace.to_string(),
+        wanted.key.name.to_string(),
+    );
+    (pod.ingress_policies, pod.egress_policies, pod.audit) =
+        (names(ingress), names(egress), *audit);
+    pod.addresses.push(wanted.ip);
+
+    let mut problems = Vec::from_iter(wanted.fault.clone());
+    if wanted
+        .enforcement
+        .lists()
+        .any(|list| list.reasons == [Reason::AwaitingObject])
+    {
+        problems.push(format!("closed: {}", Reason::AwaitingObject));
+    }
+    match entry {
+        None => problems.push(format!("{} is not in the kernel", wanted.ip)),
+        Some(entry) => {
+            let on_device = || attached.iter().filter(|it| it.device.index == entry.device);
+            pod.device = on_device().next().map(|it| it.device.name.clone());
+            for hook in [Hook::INGRESS, Hook::EGRESS] {
+                if !on_device().any(|it| it.hook == hook) {
+                    problems.push(format!("its device has no {} program", hook.label()));
+                }
+            }
+            let lists = [(ingress, entry.ingress_rules), (egress, entry.egress_rules)];
+            for (direction, (list, id)) in Direction::BOTH.into_iter().zip(lists) {
+                if id == RuleListId::CLOSED || list.is_none() != (id == RuleListId::OPEN) {
+                    problems.push(format!("the kernel has other {direction} rules"));
+                }
+            }
+        }
+    }
+    problems.retain(|problem| !pod.problems.contains(problem));
+    pod.problems.extend(problems);
+}
+
+fn describe_policy(policy: &Policy, pods: &[&Wanted]) -> PolicyInfo {
+    let rules = |direction| {
+        let rules = policy.rules(direction)?.iter().map(|rule| RuleInfo {
+            name: rule.name.as_deref().map(Into::into),
+            action: format!("{:?}", rule.action),
+            peers: rule.peers.iter().map(ToString::to_string).collect(),
+            ports: rule.ports.iter().map(ToString::to_string).collect(),
+        });
+        Some(rules.collect())
+    };
+    let failed = pods
+        .iter()
+        .filter_map(|pod| Some(format!("pod {}: {}", pod.key, pod.fault.as_ref()?)));
+    let faults = policy.faults.iter().map(|fault| fault.message.clone());
+    let names = BTreeSet::from_iter(pods.iter().map(|pod| pod.key.to_string()));
+    PolicyInfo {
+        kind: policy.id.kind.to_string(),
+        namespace: policy.id.key.namespace.to_string(),
+        name: policy.id.key.name.to_string(),
+        tier: format!("{:?}", policy.tier),
+        priority: (policy.tier != Tier::NetworkPolicy).then_some(policy.priority),
+        subject: policy.subject.to_string(),
+        pods: names.into_iter().collect(),
+        ingress: rules(Direction::Ingress),
+        egress: rules(Direction::Egress),
+        problems: faults.chain(BTreeSet::from_iter(failed)).collect(),
+    }
+}

@@ -1,0 +1,207 @@
+//! `fairlead doctor`: whether this node can run Fairlead. It changes nothing, and needs no agent.
+
+mod network;
+
+use std::fmt::Display;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use fairlead_api::{Client, ClientError, Status};
+use fairlead_kernel::preflight::{self, Capability};
+use fairlead_kernel::{Datapath, DatapathOptions, Maps, Pins, inventory, objects};
+use serde::Serialize;
+
+use crate::options::{Mode, spelling};
+use crate::source::kube;
+
+/// A running agent's own mode and API server take the place of those given here.
+pub struct Patient {
+    pub state_dir: PathBuf,
+    pub bpffs: PathBuf,
+    pub sysctl_dir: PathBuf,
+    pub mode: Mode,
+    pub kubeconfig: Option<PathBuf>,
+    pub api_servers: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub result: Grade,
+    pub detail: String,
+    /// None if all is well.
+    pub remedy: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Grade {
+    Ok,
+    Warning,
+    Failed,
+}
+
+/// A finding, less the name of its check.
+struct Outcome(Grade, String, Option<String>);
+
+fn ok(detail: impl Display) -> Outcome {
+    Outcome(Grade::Ok, detail.to_string(), None)
+}
+
+fn warning(detail: impl Display, remedy: impl Display) -> Outcome {
+    Outcome(Grade::Warning, detail.to_string(), Some(remedy.to_string()))
+}
+
+fn failed(detail: impl Display, remedy: impl Display) -> Outcome {
+    Outcome(Grade::Failed, detail.to_string(), Some(remedy.to_string()))
+}
+
+pub fn examine(patient: &Patient) -> Vec<Finding> {
+    let client = Client::new(fairlead_api::socket_path(&patient.state_dir));
+    let answer = client.with_timeout(Duration::from_secs(15)).status();
+    let status = answer.as_ref().ok();
+    let is_proxy = status.map_or(patient.mode == Mode::Proxy, |it| {
+        it.mode == spelling(Mode::Proxy)
+    });
+    let checks: [(_, &dyn Fn() -> Result<Outcome>); 10] = [
+        ("kernel", &|| Ok(kernel())),
+        ("privileges", &|| Ok(privileges(is_proxy))),
+        ("programs", &|| Ok(programs(status))),
+        ("bpffs", &|| Ok(bpffs(patient))),
+        ("sysctls", &|| network::sysctls(&patient.sysctl_dir)),
+        ("mtu", &network::mtu),
+        ("xdp", &|| network::xdp(&patient.bpffs, is_proxy)),
+        ("kube-proxy", &network::kube_proxy),
+        ("api-server", &|| api_server(patient, status)),
+        ("agent", &|| Ok(agent(&answer))),
+    ];
+    let run = |(check, run): (_, &dyn Fn() -> Result<Outcome>)| {
+        let Outcome(result, detail, remedy) = run().unwrap_or_else(|error| {
+            warning(
+                format!("not checked: {error:#}"),
+                "run as root, on the node or in the agent's pod",
+            )
+        });
+        Finding {
+            check,
+            result,
+            detail,
+            remedy,
+        }
+    };
+    checks.into_iter().map(run).collect()
+}
+
+fn kernel() -> Outcome {
+    let release = format!("Linux {}", preflight::kernel_release());
+    match preflight::check_kernel() {
+        Ok(()) => ok(release),
+        Err(_) => failed(
+            format!("{release} is too old"),
+            "upgrade to Linux 6.1 or later",
+        ),
+    }
+}
+
+fn privileges(is_proxy: bool) -> Outcome {
+    let mut needed = Capability::DATAPATH.to_vec();
+    needed.extend((!is_proxy).then_some(Capability::SYS_ADMIN));
+    match preflight::check_capabilities(&needed) {
+        Ok(()) => ok("this process has every capability that the agent needs"),
+        Err(error) => failed("this process lacks capabilities", error),
+    }
+}
+
+fn programs(status: Option<&Status>) -> Outcome {
+    if status.is_some_and(|status| status.ready) {
+        return ok("the agent has loaded them");
+    }
+    let options = DatapathOptions {
+        max_flows: Some(1),
+        ..DatapathOptions::default()
+    };
+    match Datapath::unpinned(objects::PROGRAMS, &options) {
+        Ok(_) => ok("the kernel's verifier accepts them all"),
+        Err(error) => failed("they do not load", error),
+    }
+}
+
+fn bpffs(Patient { bpffs, .. }: &Patient) -> Outcome {
+    let shown = bpffs.display();
+    if !inventory::is_on_bpffs(bpffs) {
+        return warning(
+            format!(
+                "{shown} is not on a BPF file system; one that an agent mounts in its container ends with that container"
+            ),
+            "run `mount -t bpf bpf /sys/fs/bpf` on the node",
+        );
+    }
+    let holds_maps = (Pins::at(bpffs).maps().parent()).is_some_and(|formats| formats.exists());
+    match holds_maps.then(|| Maps::open_pinned(bpffs)) {
+        None => ok(format!("{shown} is on a BPF file system")),
+        Some(Ok(_)) => ok(format!("{shown} holds maps that this build can adopt")),
+        Some(Err(error)) => failed("the pinned maps cannot be adopted", error),
+    }
+}
+
+fn api_server(patient: &Patient, status: Option<&Status>) -> Result<Outcome> {
+    const REMEDY: &str = "check --kubeconfig and --api-server, the network between, and RBAC";
+    /// A quiet watch gets a bookmark about once a minute.
+    const LONG_SILENCE: u64 = 180;
+    let is_given = patient.kubeconfig.is_some() || !patient.api_servers.is_empty();
+    if let Some(status) = status.filter(|_| !is_given) {
+        let complaint = status.problems.iter().find(|it| it.contains("API server"));
+        return Ok(match (complaint, status.seconds_since_api_server_heard) {
+            _ if status.source.starts_with("manifests") => {
+                ok(format!("not used: the agent reads {}", status.source))
+            }
+            (Some(complaint), _) => failed(complaint, REMEDY),
+            (None, Some(seconds @ ..LONG_SILENCE)) => {
+                ok(format!("the agent heard it {seconds}s ago"))
+            }
+            (None, _) => failed("the agent has not heard it lately", REMEDY),
+        });
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let outcomes = match runtime.block_on(kube::probe(
+        patient.kubeconfig.clone(),
+        &patient.api_servers,
+    )) {
+        Ok(outcomes) => outcomes,
+        Err(error) if is_given => return Ok(failed(format!("{error:#}"), REMEDY)),
+        Err(_) => {
+            return Ok(warning(
+                "not checked: there are no credentials",
+                "pass --kubeconfig FILE",
+            ));
+        }
+    };
+    let answered = Vec::from_iter(outcomes.iter().flatten().cloned());
+    let failures = Vec::from_iter(outcomes.into_iter().filter_map(Result::err)).join("; ");
+    Ok(match (failures.is_empty(), answered.is_empty()) {
+        (true, _) => ok(format!("Services can be listed at {}", answered.join(", "))),
+        (false, false) => warning(failures, REMEDY),
+        (false, true) => failed(failures, REMEDY),
+    })
+}
+
+fn agent(answer: &Result<Status, ClientError>) -> Outcome {
+    const REMEDY: &str = "see `fairlead status` and the agent's log";
+    match answer {
+        Err(ClientError::Down(_)) => warning(
+            "not running",
+            "start it, or name its directory with --state-dir",
+        ),
+        Err(error) => failed("it does not answer", error),
+        Ok(status) if !status.problems.is_empty() => warning(status.problems.join("; "), REMEDY),
+        Ok(status) if !status.ready => warning("not ready yet", REMEDY),
+        Ok(status) if !status.healthy => failed("a change has waited too long", REMEDY),
+        Ok(status) => ok(format!(
+            "version {}, {} mode, ready",
+            status.version, status.mode
+        )),
+    }
+}

@@ -1,0 +1,175 @@
+//! The checks of the node's network.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use fairlead_kernel::hooks::Hook;
+use fairlead_kernel::inventory;
+use fairlead_kernel::netlink::{Netlink, survey};
+use fairlead_model::network::{HOST_DEVICE, Link, LinkKind, TUNNEL_DEVICE, is_pod_device};
+
+use super::{Outcome, failed, ok, warning};
+
+pub fn sysctls(root: &Path) -> Result<Outcome> {
+    let forwarding = root.join("ipv4/ip_forward");
+    let read = |name: &str| fs::read_to_string(root.join(name)).map(|it| it.trim().to_owned());
+    if let Err(error) = fs::OpenOptions::new().write(true).open(&forwarding) {
+        return Ok(failed(
+            format!("cannot write {}: {error}", forwarding.display()),
+            "run as root; in a container, mount the node's /proc/sys/net and name it with --sysctl-dir",
+        ));
+    }
+    let mut netlink = Netlink::open()?;
+    let Some(host_device) = netlink.link(HOST_DEVICE)? else {
+        return Ok(ok("writable, and the agent sets those that it needs"));
+    };
+    let own = |name| format!("ipv4/conf/{HOST_DEVICE}/{name}");
+    let mut wanted = vec![
+        (own("accept_local"), "1"),
+        (own("route_localnet"), "1"),
+        (own("rp_filter"), "2"),
+    ];
+    for (range, route) in netlink.routes()?.node {
+        let name = if range.addr().is_ipv4() {
+            "ipv4/ip_forward"
+        } else {
+            "ipv6/conf/all/forwarding"
+        };
+        if route.device == Some(host_device.index) && !wanted.iter().any(|it| it.0 == name) {
+            wanted.push((name.into(), "1"));
+        }
+    }
+    wanted.retain(|(name, value)| read(name).is_ok_and(|found| found != *value));
+    let wrong = Vec::from_iter(
+        wanted
+            .iter()
+            .map(|(name, value)| format!("net/{name} is not {value}")),
+    );
+    Ok(match wrong.is_empty() {
+        true => ok("forwarding is on, and the host device takes the node's own packets"),
+        false => failed(
+            wrong.join(", "),
+            "the agent sets these again at each check: find what changes them, such as /etc/sysctl.d",
+        ),
+    })
+}
+
+/// The devices of the default routes.
+fn uplinks(netlink: &mut Netlink) -> Result<Vec<Link>> {
+    let defaults = netlink.routes()?.foreign.defaults;
+    let links = netlink.links()?.into_values();
+    Ok(links
+        .filter(|link| defaults.iter().any(|it| it.1 == link.index))
+        .collect())
+}
+
+pub fn mtu() -> Result<Outcome> {
+    let mut netlink = Netlink::open()?;
+    let Some(uplink) = uplinks(&mut netlink)?
+        .into_iter()
+        .min_by_key(|link| link.mtu)
+    else {
+        return Ok(ok("no default route to compare with"));
+    };
+    let links = netlink.links()?;
+    let overhead = links.values().find_map(|link| match link.kind {
+        LinkKind::Vxlan(vxlan) if link.name == TUNNEL_DEVICE => {
+            Some(if vxlan.local.is_some_and(|ip| ip.is_ipv6()) {
+                70
+            } else {
+                50
+            })
+        }
+        _ => None,
+    });
+    let room = uplink.mtu.saturating_sub(overhead.unwrap_or(0));
+    let detail = format!(
+        "{} has MTU {}, which leaves {room} for pods",
+        uplink.name, uplink.mtu
+    );
+    let too_large = links
+        .values()
+        .filter(|link| is_pod_device(&link.name) && link.mtu > room);
+    Ok(match too_large.count() {
+        0 if room < 1280 => warning(
+            format!("{detail}: too little for IPv6"),
+            "raise the device's MTU",
+        ),
+        0 => ok(detail),
+        count => warning(
+            format!("{detail}, and {count} of them have more"),
+            "unless pods use another device, recreate them, and lower --mtu if it is set",
+        ),
+    })
+}
+
+pub fn xdp(bpffs: &Path, is_proxy: bool) -> Result<Outcome> {
+    if is_proxy {
+        return Ok(ok("not used in proxy mode"));
+    }
+    let attached = inventory::attached_programs(bpffs)?;
+    let capable = survey::xdp_devices()?;
+    let mut is_slow = false;
+    let describe = |link: Link| {
+        let hook = attached
+            .iter()
+            .find(|it| it.device.index == link.index && !matches!(it.hook, Hook::Tc(_)));
+        let state = match (hook.map(|it| it.hook), &capable) {
+            (Some(Hook::NativeXdp), _) => "attached in the driver",
+            (Some(_), _) => {
+                is_slow = true;
+                "attached in generic mode"
+            }
+            _ if link.kind == LinkKind::Veth => "a veth, so TC does the work",
+            (None, Some(all)) if all.contains(&link.index) => "supported, not attached",
+            (None, Some(_)) => "not supported, so TC does the work",
+            (None, None) => "not attached, and this kernel does not tell of support",
+        };
+        format!("{}: {state}", link.name)
+    };
+    let states = Vec::from_iter(uplinks(&mut Netlink::open()?)?.into_iter().map(describe));
+    Ok(match (states.is_empty(), is_slow) {
+        (true, _) => ok("no device has a default route"),
+        (_, true) => warning(
+            states.join("; "),
+            "generic XDP is for tests: use --xdp auto",
+        ),
+        _ => ok(states.join("; ")),
+    })
+}
+
+pub fn kube_proxy() -> Result<Outcome> {
+    let mut found = Vec::new();
+    // A kernel without nftables refuses the question, and so has no such rules.
+    let chains = match survey::netfilter_chains() {
+        Err(error) if !error.is(nix::libc::EPERM) => Vec::new(),
+        chains => chains?,
+    };
+    if chains.iter().any(|(table, _)| table == "kube-proxy") {
+        found.push("its nftables table");
+    }
+    if chains.iter().any(|(_, chain)| chain == "KUBE-SERVICES") {
+        found.push("its iptables chains");
+    }
+    if Netlink::open()?.link("kube-ipvs0")?.is_some() {
+        found.push("its IPVS device");
+    }
+    let has_nat = |file| {
+        let tables = fs::read_to_string(format!("/proc/thread-self/net/{file}"));
+        tables.is_ok_and(|tables| tables.lines().any(|table| table == "nat"))
+    };
+    Ok(if !found.is_empty() {
+        warning(
+            format!("found {}", found.join(" and ")),
+            "once kube-proxy is stopped and its connections have ended, run `kube-proxy --cleanup` or reboot",
+        )
+    } else if has_nat("ip_tables_names") || has_nat("ip6_tables_names") {
+        warning(
+            "none in nftables, but there is a legacy iptables nat table, which is not read",
+            "look for KUBE-SERVICES in `iptables-legacy-save`",
+        )
+    } else {
+        ok("none of its rules are left")
+    })
+}

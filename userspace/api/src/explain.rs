@@ -1,0 +1,116 @@
+//! What `fairlead explain` asks, and is told.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ObjectName, Party, PolicyDecision, Transport, Verdict};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Question {
+    pub from: Source,
+    pub to: Destination,
+    pub port: u16,
+    pub protocol: Transport,
+    /// Otherwise the destination's first family that the source has too.
+    pub ipv6: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Source {
+    Node,
+    Pod(ObjectName),
+    Address(IpAddr),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Destination {
+    Service(ObjectName),
+    Pod(ObjectName),
+    Address(IpAddr),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    /// `forward` only if every path forwards.
+    pub verdict: Verdict,
+    /// The verdict depends on the backend that is picked.
+    pub mixed: bool,
+    /// The node that was asked.
+    pub node: String,
+    pub protocol: Transport,
+    pub source: Party,
+    pub destination: Party,
+    pub frontend: Option<FrontendMatch>,
+    /// One for each backend that may be picked, or else just one.
+    pub paths: Vec<Course>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FrontendMatch {
+    /// A kind of frontend, or `HostPort`.
+    pub kind: String,
+    pub service: Option<String>,
+    pub port_name: Option<String>,
+    /// `pod`, `node` or `outside`, if it came to that.
+    pub client: Option<String>,
+    /// Why the backends are those of the paths.
+    pub selection: Option<String>,
+}
+
+/// One way that a connection can go.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Course {
+    pub verdict: Verdict,
+    pub backend: Option<Party>,
+    /// The address that the source is translated to.
+    pub snat: Option<IpAddr>,
+    /// The programs that ran, as `PROGRAM@DEVICE`.
+    pub hooks: Vec<String>,
+    pub policy: Vec<PolicyDecision>,
+    /// None if the packet ends on this node's way.
+    pub exit: Option<WayOut>,
+    /// None for `forward`.
+    pub failure: Option<Failure>,
+}
+
+impl Course {
+    pub fn backend_address(&self) -> Option<SocketAddr> {
+        self.backend.as_ref().and_then(Party::socket_address)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WayOut {
+    pub kind: ExitKind,
+    pub device: Option<String>,
+    pub gateway: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum ExitKind {
+    Pod,
+    Node,
+    Network,
+    DirectReturn,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Failure {
+    /// As in the metrics, or `reply_bypasses_node`.
+    pub reason: String,
+    pub cause: String,
+    pub remedy: String,
+    /// It would happen on another node, so no program was run to find it.
+    pub modelled: bool,
+}

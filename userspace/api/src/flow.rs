@@ -1,0 +1,157 @@
+//! Connections, as `monitor`, `conntrack list` and `explain` show them.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Verdict {
+    Forward,
+    /// Answered with a reset or an ICMP error.
+    Reject,
+    Drop,
+}
+
+impl Verdict {
+    pub const fn label(self) -> &'static str {
+        match self {
+            Self::Forward => "forward",
+            Self::Reject => "reject",
+            Self::Drop => "drop",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Transport {
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+/// One end of a connection.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Party {
+    pub address: IpAddr,
+    pub port: Option<u16>,
+    /// `namespace/name`.
+    pub pod: Option<String>,
+    /// The node that has the address, or the pod range that holds it.
+    pub node: Option<String>,
+}
+
+impl Party {
+    pub fn socket_address(&self) -> Option<SocketAddr> {
+        Some(SocketAddr::new(self.address, self.port?))
+    }
+}
+
+/// The address alone.
+impl fmt::Display for Party {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.socket_address() {
+            Some(address) => address.fmt(f),
+            None => self.address.fmt(f),
+        }
+    }
+}
+
+/// What one pod's rules say of a connection.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PolicyDecision {
+    /// `egress` or `ingress`.
+    pub direction: String,
+    pub allowed: bool,
+    /// A denial is only reported.
+    pub audited: bool,
+    /// The pod is on another node, so this comes from the objects and not from a program.
+    pub modelled: bool,
+    /// The one that decided, or those that isolate the pod, as `KIND NAME`.
+    pub policies: Vec<String>,
+    /// Such as `ingress[0]`.
+    pub rule: Option<String>,
+    pub why: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Connection {
+    /// A name such as `TCP`, or a number.
+    pub protocol: String,
+    pub source: Party,
+    pub destination: Party,
+    /// `namespace/name`.
+    pub service: Option<String>,
+    pub backend: Option<Party>,
+    /// The address that the source is translated to.
+    pub snat: Option<IpAddr>,
+}
+
+/// A new flow or a dropped packet.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FlowEvent {
+    /// When the agent read it, in RFC 3339.
+    pub time: String,
+    pub verdict: Verdict,
+    /// As in the metrics. None for `forward`.
+    pub reason: Option<String>,
+    #[serde(flatten)]
+    pub connection: Connection,
+    pub device: String,
+    pub policy: Vec<PolicyDecision>,
+}
+
+/// An entry of the flow table, in its client's direction.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FlowInfo {
+    #[serde(flatten)]
+    pub connection: Connection,
+    pub state: String,
+    /// Where its packets meet the programs: `pod`, `network` or `stack`.
+    pub side: String,
+    pub idle_seconds: u32,
+    pub problems: Vec<String>,
+}
+
+/// A connection must match every part that is given.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Filter {
+    /// Of any of its pods, or of its Service.
+    pub namespace: Option<String>,
+    /// `namespace/name`.
+    pub pod: Option<String>,
+    pub service: Option<String>,
+    pub port: Option<u16>,
+}
+
+impl Filter {
+    pub fn admits(&self, connection: &Connection) -> bool {
+        let Connection {
+            source,
+            destination,
+            backend,
+            service,
+            ..
+        } = connection;
+        let parties = || [source, destination].into_iter().chain(backend);
+        let pods = || parties().filter_map(|party| party.pod.as_ref());
+        let is_in = |namespace: &String| {
+            let mut names = pods()
+                .chain(service)
+                .filter_map(|name| name.split_once('/'));
+            names.any(|(own, _)| own == namespace)
+        };
+        self.namespace.as_ref().is_none_or(is_in)
+            && (self.pod.as_ref()).is_none_or(|pod| pods().any(|it| it == pod))
+            && (self.service.is_none() || self.service == *service)
+            && (self.port.is_none() || parties().any(|party| party.port == self.port))
+    }
+}

@@ -1,0 +1,40 @@
+//! `fairlead doctor`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use fairlead_agent::doctor::{Finding, Grade};
+use fairlead_agent::logging::printable;
+
+use crate::output::{Colour, Output};
+
+pub fn show(findings: &[Finding], out: &mut Output) -> Result<()> {
+    let palette = out.palette;
+    out.one(&findings, |text, _| {
+        for Finding {
+            check,
+            result,
+            detail,
+            remedy,
+        } in findings
+        {
+            let grade = match result {
+                Grade::Ok => palette.paint(Colour::Green, "ok", 7),
+                Grade::Warning => palette.paint(Colour::Yellow, "warning", 7),
+                Grade::Failed => palette.paint(Colour::Red, "failed", 7),
+            };
+            writeln!(text, "{grade}   {check:<10}   {}", printable(detail))?;
+            for line in remedy.iter().flat_map(|remedy| remedy.lines()) {
+                writeln!(text, "{:23}-> {}", "", printable(line))?;
+            }
+        }
+        Ok(())
+    })
+}
+
+pub fn exit_code(findings: &[Finding]) -> ExitCode {
+    match findings.iter().any(|it| it.result == Grade::Failed) {
+        true => ExitCode::FAILURE,
+        false => ExitCode::SUCCESS,
+    }
+}

@@ -1,0 +1,191 @@
+//! `fairlead explain`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use fairlead_agent::logging::printable;
+use fairlead_api::{
+    Client, Course, ExitKind, Explanation, FrontendMatch, Party, PolicyDecision, Question, Request,
+    Response, Verdict, WayOut,
+};
+
+use crate::output::{Output, Palette};
+
+/// How many paths of each verdict a narrow page tells.
+const FEW: usize = 4;
+/// The first question waits for the kernel to verify the programs.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn show(agent: &Client, question: Question, out: &mut Output) -> Result<()> {
+    let agent = agent.clone().with_timeout(PATIENCE);
+    let Response::Explanation(explanation) = agent.call(&Request::Explain(question))? else {
+        bail!("the agent's answer is no explanation");
+    };
+    print(&explanation, out)
+}
+
+pub fn print(explanation: &Explanation, out: &mut Output) -> Result<()> {
+    let palette = out.palette;
+    out.one(explanation, |text, wide| {
+        Page {
+            text,
+            palette,
+            wide,
+        }
+        .tell(explanation)
+    })
+}
+
+struct Page<'a> {
+    text: &'a mut dyn Write,
+    palette: Palette,
+    wide: bool,
+}
+
+impl Page<'_> {
+    fn line(&mut self, label: &str, value: &str) -> io::Result<()> {
+        writeln!(self.text, "{label:<11}{}", printable(value))
+    }
+
+    fn tell(&mut self, story: &Explanation) -> io::Result<()> {
+        let protocol = format!("{:?}", story.protocol).to_uppercase();
+        self.line("From:", &party(&story.source))?;
+        self.line("To:", &format!("{}, {protocol}", party(&story.destination)))?;
+        if let Some(matched) = &story.frontend {
+            self.line("Frontend:", &frontend(matched))?;
+            if let Some(selection) = &matched.selection {
+                self.line("Backends:", &format!("{}: {selection}", story.paths.len()))?;
+            }
+        }
+        for verdict in [Verdict::Drop, Verdict::Reject, Verdict::Forward] {
+            let mut paths = story.paths.iter().filter(|path| path.verdict == verdict);
+            for path in paths
+                .by_ref()
+                .take(if self.wide { usize::MAX } else { FEW })
+            {
+                self.course(path, &story.node)?;
+            }
+            if let more @ 1.. = paths.count() {
+                let verdict = verdict.label();
+                writeln!(
+                    self.text,
+                    "\n{more} more with the verdict {verdict}: see -o wide"
+                )?;
+            }
+        }
+        writeln!(self.text)?;
+        story
+            .notes
+            .iter()
+            .try_for_each(|note| self.line("Note:", note))?;
+        let failing = story
+            .paths
+            .iter()
+            .filter(|it| it.verdict != Verdict::Forward);
+        let share = match story.mixed {
+            true => format!(
+                ", for {} of {} backends",
+                failing.count(),
+                story.paths.len()
+            ),
+            false => String::new(),
+        };
+        writeln!(
+            self.text,
+            "Verdict:   {}{share}",
+            self.palette.verdict(story.verdict, 0)
+        )
+    }
+
+    fn course(&mut self, path: &Course, node: &str) -> io::Result<()> {
+        writeln!(self.text)?;
+        let inset = if path.backend.is_some() { "  " } else { "" };
+        if let Some(backend) = &path.backend {
+            self.line("Backend:", &party(backend))?;
+        }
+        let mut line = |label: &str, value: &str| self.line(&format!("{inset}{label}"), value);
+        let (modelled, local): (Vec<_>, Vec<_>) =
+            (path.policy.iter()).partition(|it| it.modelled && it.direction == "ingress");
+        for ruling in local {
+            line(direction(ruling), &decision(ruling))?;
+        }
+        if let Some(exit) = &path.exit {
+            line(
+                "Source:",
+                &path
+                    .snat
+                    .map_or("kept".into(), |ip| format!("translated to {ip}")),
+            )?;
+            line("Way:", &way_out(exit, node))?;
+        }
+        for ruling in modelled {
+            line(direction(ruling), &decision(ruling))?;
+        }
+        if let Some(failure) = &path.failure {
+            line("Cause:", &format!("{} ({})", failure.cause, failure.reason))?;
+            line("Remedy:", &failure.remedy)?;
+        }
+        if self.wide {
+            self.line(&format!("{inset}Hooks:"), &path.hooks.join(", "))?;
+        }
+        Ok(())
+    }
+}
+
+fn party(party: &Party) -> String {
+    match (&party.pod, &party.node) {
+        (Some(pod), Some(node)) => format!("{party} (pod {pod} on {node})"),
+        (Some(pod), None) => format!("{party} (pod {pod})"),
+        (None, Some(node)) => format!("{party} (on {node})"),
+        (None, None) => party.to_string(),
+    }
+}
+
+fn frontend(matched: &FrontendMatch) -> String {
+    let parts = [
+        Some(matched.kind.clone()),
+        matched
+            .service
+            .as_ref()
+            .map(|it| format!(" of Service {it}")),
+        matched.port_name.as_ref().map(|it| format!(", port {it}")),
+        matched
+            .client
+            .as_ref()
+            .map(|it| format!(", for {it} clients")),
+    ];
+    parts.into_iter().flatten().collect()
+}
+
+fn direction(decision: &PolicyDecision) -> &'static str {
+    if decision.direction == "egress" {
+        "Egress:"
+    } else {
+        "Ingress:"
+    }
+}
+
+fn decision(decision: &PolicyDecision) -> String {
+    let ruling = match (decision.allowed, decision.audited) {
+        (true, _) => "allowed",
+        (false, true) => "denied, but only audited",
+        (false, false) => "denied",
+    };
+    let how = if decision.modelled { " (modelled)" } else { "" };
+    format!("{ruling}{how}: {}", decision.why)
+}
+
+fn way_out(exit: &WayOut, node: &str) -> String {
+    let device = exit.device.as_deref().unwrap_or_default();
+    let via = exit
+        .gateway
+        .map(|ip| format!(" via {ip}"))
+        .unwrap_or_default();
+    match exit.kind {
+        ExitKind::Pod => format!("into the pod, by {device}"),
+        ExitKind::Node => format!("into {node}'s own stack"),
+        ExitKind::Network => format!("out of {device}{via}"),
+        ExitKind::DirectReturn => format!("out of {device}{via}, wrapped for direct return"),
+    }
+}

@@ -1,0 +1,167 @@
+//! The arguments that name connections.
+
+use std::net::SocketAddr;
+
+use clap::{Args, ValueEnum};
+use fairlead_api::{Destination, Filter, ObjectName, Question, Source, Transport, Verdict};
+
+use crate::arguments::Scope;
+
+#[derive(Debug, Args)]
+pub struct QuestionArguments {
+    /// pod/NS/NAME, node, or an address
+    #[arg(long, value_name = "SRC", value_parser = source)]
+    from: Source,
+    /// svc/NS/NAME, pod/NS/NAME or an address, with a port; [ADDRESS]:PORT for IPv6
+    #[arg(long, value_name = "DST:PORT", value_parser = destination)]
+    to: (Destination, u16),
+    #[arg(long, default_value = "tcp", ignore_case = true)]
+    protocol: Protocol,
+    /// Which addresses of dual-stack objects to use [default: the destination's first]
+    #[arg(long, ignore_case = true)]
+    family: Option<Family>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Protocol {
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Family {
+    Ipv4,
+    Ipv6,
+}
+
+impl From<QuestionArguments> for Question {
+    fn from(given: QuestionArguments) -> Self {
+        Self {
+            from: given.from,
+            to: given.to.0,
+            port: given.to.1,
+            protocol: match given.protocol {
+                Protocol::Tcp => Transport::Tcp,
+                Protocol::Udp => Transport::Udp,
+                Protocol::Sctp => Transport::Sctp,
+            },
+            ipv6: given.family.map(|family| family == Family::Ipv6),
+        }
+    }
+}
+
+fn object(text: &str) -> Option<(&str, ObjectName)> {
+    let [kind, namespace, name] = Vec::from_iter(text.split('/')).try_into().ok()?;
+    let is_whole = !namespace.is_empty() && !name.is_empty();
+    is_whole.then(|| {
+        (
+            kind,
+            ObjectName {
+                namespace: namespace.into(),
+                name: name.into(),
+            },
+        )
+    })
+}
+
+fn source(text: &str) -> Result<Source, &'static str> {
+    match object(text) {
+        Some(("pod", name)) => Ok(Source::Pod(name)),
+        _ if text == "node" => Ok(Source::Node),
+        _ => (text.parse().map(Source::Address)).or(Err("give pod/NS/NAME, node, or an address")),
+    }
+}
+
+fn destination(text: &str) -> Result<(Destination, u16), &'static str> {
+    let named = || {
+        let (target, port) = text.rsplit_once(':')?;
+        let target = match object(target)? {
+            ("svc" | "service", name) => Destination::Service(name),
+            ("pod", name) => Destination::Pod(name),
+            _ => return None,
+        };
+        Some((target, port.parse().ok()?))
+    };
+    let address = text
+        .parse()
+        .ok()
+        .map(|it: SocketAddr| (Destination::Address(it.ip()), it.port()));
+    (address.or_else(named).filter(|&(_, port)| port != 0)).ok_or(
+        "give svc/NS/NAME:PORT, pod/NS/NAME:PORT, ADDRESS:PORT or [IPV6]:PORT, with a port from 1 to 65535",
+    )
+}
+
+#[derive(Debug, Args)]
+pub struct FilterArguments {
+    #[command(flatten)]
+    scope: Scope,
+    /// Only connections to or from this pod
+    #[arg(long, value_name = "[NS/]NAME")]
+    pod: Option<String>,
+    /// Only connections to this Service
+    #[arg(long, visible_alias = "svc", value_name = "[NS/]NAME")]
+    service: Option<String>,
+    /// Only connections with this port at the client, the frontend or the backend
+    #[arg(long)]
+    port: Option<u16>,
+}
+
+impl From<FilterArguments> for Filter {
+    fn from(given: FilterArguments) -> Self {
+        let namespace = given.scope.namespace();
+        let qualify = |name: String| match name.contains('/') {
+            true => name,
+            false => format!("{}/{name}", namespace.as_deref().unwrap_or("default")),
+        };
+        Self {
+            pod: given.pod.map(qualify),
+            service: given.service.map(qualify),
+            port: given.port,
+            namespace,
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Watch {
+    #[command(flatten)]
+    pub filter: FilterArguments,
+    /// Only these verdicts: forward, drop or reject
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = verdict)]
+    pub verdict: Vec<Verdict>,
+    /// Exit after this many events
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub count: Option<u64>,
+}
+
+fn verdict(text: &str) -> Result<Verdict, &'static str> {
+    let mut all = [Verdict::Forward, Verdict::Drop, Verdict::Reject].into_iter();
+    all.find(|it| it.label() == text)
+        .ok_or("give forward, drop or reject")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_destinations_are_taken() {
+        for good in ["svc/a/b:80", "pod/a/b:1", "192.0.2.1:80", "[fd::1]:65535"] {
+            assert!(destination(good).is_ok(), "{good}");
+        }
+        for bad in [
+            "svc/a/b",
+            "svc/b:80",
+            "svc//b:80",
+            "ns/a/b:80",
+            "pod/a/b:0",
+            "fd::1:80",
+            "192.0.2.1",
+            "",
+        ] {
+            assert!(destination(bad).is_err(), "{bad}");
+        }
+        assert!(source("svc/a/b").is_err() && source("fd::1").is_ok());
+    }
+}

@@ -1,0 +1,121 @@
+//! What a pod's own node would rule, for pods whose rules this node never compiles. Nothing is
+//! enforced by it.
+
+use std::net::{IpAddr, SocketAddr};
+
+use fairlead_abi::Protocol;
+
+use super::directory::Holder;
+use super::{Policies, Reason, RuleId, named_ports};
+use crate::objects::{Direction, Policy, PolicyAction, PolicyPeer, PolicyPort, PolicyRule, Tier};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Attempt {
+    pub source: IpAddr,
+    pub destination: SocketAddr,
+    pub protocol: Protocol,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Prediction {
+    pub allowed: bool,
+    /// A denial would only be reported, if that node is set up like this one.
+    pub audit: bool,
+    pub reason: Reason,
+}
+
+impl Policies {
+    /// The ruling of the source's egress rules or the destination's ingress rules. None if that
+    /// end is no known pod.
+    pub fn predict(&self, direction: Direction, attempt: Attempt) -> Option<Prediction> {
+        let (own, peer) = match direction {
+            Direction::Egress => (attempt.source, attempt.destination.ip()),
+            Direction::Ingress => (attempt.destination.ip(), attempt.source),
+        };
+        let (pod, namespace) = self.directory.holder(own).pod?;
+        let scopes = ["", &*pod.namespace].into_iter();
+        let mut selecting: Vec<&Policy> = (scopes.filter_map(|scope| self.policies.get(scope)))
+            .flat_map(|policies| policies.values().map(|it| &**it))
+            .filter(|it| it.rules(direction).is_some() && it.subject.matches(&pod, &namespace))
+            .collect();
+        selecting.sort_unstable_by_key(|policy| (policy.priority, &policy.id));
+        let of_tier = |tier| selecting.iter().filter(move |it| it.tier == tier);
+
+        let matcher = Matcher {
+            attempt,
+            peer,
+            peer_holder: self.directory.holder(peer),
+            server: self.directory.holder(attempt.destination.ip()),
+        };
+        let decide = |tier| {
+            let first = of_tier(tier).find_map(|policy| matcher.first_rule(policy, direction));
+            let (action, rule) = first.filter(|(action, _)| *action != PolicyAction::Pass)?;
+            Some((action == PolicyAction::Accept, Reason::Rule(rule)))
+        };
+        let isolating = Vec::from_iter(of_tier(Tier::NetworkPolicy).map(|it| it.id.clone()));
+        let (allowed, reason) = decide(Tier::Admin).unwrap_or_else(|| {
+            if isolating.is_empty() {
+                return decide(Tier::Baseline).unwrap_or((true, Reason::NotIsolated));
+            }
+            let itself = (own == peer).then_some((true, Reason::Itself));
+            (decide(Tier::NetworkPolicy).or(itself)).unwrap_or((false, Reason::Isolated(isolating)))
+        });
+        Some(Prediction {
+            allowed,
+            audit: self.config.audit || namespace.audit,
+            reason,
+        })
+    }
+}
+
+struct Matcher {
+    attempt: Attempt,
+    peer: IpAddr,
+    peer_holder: Holder,
+    server: Holder,
+}
+
+impl Matcher {
+    fn first_rule(&self, policy: &Policy, direction: Direction) -> Option<(PolicyAction, RuleId)> {
+        let mut rules = policy.rules(direction)?.iter().enumerate();
+        let (index, rule) = rules.find(|(_, rule)| self.matches(rule))?;
+        let id = RuleId {
+            policy: policy.id.clone(),
+            direction,
+            index,
+            name: rule.name.clone(),
+        };
+        Some((rule.action, id))
+    }
+
+    fn matches(&self, rule: &PolicyRule) -> bool {
+        rule.peers.iter().any(|peer| self.is_peer(peer))
+            && rule.ports.iter().any(|port| self.is_port(port))
+    }
+
+    fn is_peer(&self, peer: &PolicyPeer) -> bool {
+        let Holder { pod, nodes } = &self.peer_holder;
+        match peer {
+            PolicyPeer::Anyone => true,
+            PolicyPeer::Block(block) => block.contains(self.peer),
+            PolicyPeer::Nodes(selector) => nodes.iter().any(|it| selector.matches(&it.labels)),
+            PolicyPeer::Pods(selector) => {
+                (pod.iter()).any(|(pod, namespace)| selector.matches(pod, namespace))
+            }
+        }
+    }
+
+    fn is_port(&self, port: &PolicyPort) -> bool {
+        let (protocol, number) = (self.attempt.protocol, self.attempt.destination.port());
+        match port {
+            PolicyPort::Range(range) => {
+                range.protocol == Protocol::ANY
+                    || (range.protocol == protocol && (range.first..=range.last).contains(&number))
+            }
+            PolicyPort::Named(name) => self.server.pod.iter().any(|(pod, _)| {
+                named_ports::resolve(name, pod)
+                    .any(|it| (it.protocol, it.number) == (protocol, number))
+            }),
+        }
+    }
+}
