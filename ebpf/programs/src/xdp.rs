@@ -80,10 +80,12 @@ impl Packet for Frame {
 
     #[inline(always)]
     fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool {
+        let Some(from) = self.at::<T>(offset) else {
+            return false;
+        };
         // SAFETY: `at` has checked the bounds, and any bytes are a valid `T`.
-        self.at::<T>(offset)
-            .map(|from| *into = unsafe { from.read() })
-            .is_some()
+        *into = unsafe { from.read() };
+        true
     }
 
     #[inline(always)]

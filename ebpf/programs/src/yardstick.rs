@@ -47,7 +47,7 @@ fn restore(start: usize, end: usize) -> Option<()> {
 pub fn xdp_front(context: XdpContext) -> u32 {
     restore(context.data(), context.data_end());
     // SAFETY: the subject is an XDP program.
-    let _ = unsafe { XDP_SUBJECT.tail_call(&context, 0) };
+    unsafe { XDP_SUBJECT.tail_call(&context, 0) };
     xdp_action::XDP_ABORTED
 }
 
@@ -55,7 +55,7 @@ pub fn xdp_front(context: XdpContext) -> u32 {
 pub fn tc_front(context: TcContext) -> i32 {
     restore(context.data(), context.data_end());
     // SAFETY: the subject is a TC program.
-    let _ = unsafe { TC_SUBJECT.tail_call(&context, 0) };
+    unsafe { TC_SUBJECT.tail_call(&context, 0) };
     TC_ACT_OK
 }
 
