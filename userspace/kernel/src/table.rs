@@ -66,6 +66,18 @@ impl<K: Pod, V: Pod> Table<K, V> {
         self.written(self.map.update_batch(cast_slice(keys), cast_slice(values)))
     }
 
+    /// Writes those of `entries` that are missing or differ, and counts them.
+    pub fn restore(&self, entries: impl IntoIterator<Item = (K, V)>) -> Result<u64> {
+        let mut restored = 0;
+        for (key, value) in entries {
+            if self.get(&key)?.as_ref().map(bytes_of) != Some(bytes_of(&value)) {
+                self.insert(&key, &value)?;
+                restored += 1;
+            }
+        }
+        Ok(restored)
+    }
+
     /// Returns whether the entry was there.
     pub fn remove(&self, key: &K) -> Result<bool> {
         self.found(self.map.delete(bytes_of(key)))

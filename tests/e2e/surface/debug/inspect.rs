@@ -44,8 +44,7 @@ pub fn listings_flag_differences(shop: &Shop) {
                 },
             )
             .unwrap();
-        shop.text("pod list")
-            .contains("the kernel has other ingress rules")
+        shop.text("pod list").contains("the kernel has other rules")
     });
     locals.insert(&ip, &entry).unwrap();
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use fairlead_abi::{Local, LocalFlags, RuleListId};
+use fairlead_abi::{Local, LocalFlags};
 use fairlead_api::{PodInfo, PolicyInfo, Response, RuleInfo};
 use fairlead_kernel::hooks::Hook;
 use fairlead_kernel::inventory::{self, AttachedProgram};
@@ -91,7 +91,12 @@ impl Debugger {
                 ip,
                 key: pod.key.clone(),
                 enforcement: pod.enforcement.clone().unwrap_or_default(),
-                fault: faults.get(&ip).map(ToString::to_string),
+                fault: match (faults.get(&ip), state.tables.is_in_force(ip)) {
+                    (Some(fault), _) => Some(fault.to_string()),
+                    (None, Ok(true)) => None,
+                    (None, Ok(false)) => Some("the kernel has other rules".into()),
+                    (None, Err(error)) => Some(error.to_string()),
+                },
             });
             wanted.collect()
         });
@@ -123,7 +128,7 @@ fn describe_pod(
         (names(ingress), names(egress), *audit);
     pod.addresses.push(wanted.ip);
 
-    let mut problems = Vec::from_iter(wanted.fault.clone());
+    let mut problems = Vec::new();
     if wanted
         .enforcement
         .lists()
@@ -141,12 +146,7 @@ fn describe_pod(
                     problems.push(format!("its device has no {} program", hook.label()));
                 }
             }
-            let lists = [(ingress, entry.ingress_rules), (egress, entry.egress_rules)];
-            for (direction, (list, id)) in Direction::BOTH.into_iter().zip(lists) {
-                if id == RuleListId::CLOSED || list.is_none() != (id == RuleListId::OPEN) {
-                    problems.push(format!("the kernel has other {direction} rules"));
-                }
-            }
+            problems.extend(wanted.fault.clone());
         }
     }
     problems.retain(|problem| !pod.problems.contains(problem));

@@ -62,7 +62,8 @@ impl Enforcer {
             model: Policies::new(config),
             tables: PolicyTables::adopt(maps)?,
         };
-        let worker = Worker::new(state, Reporter::new(surface, events, &options.node_name));
+        let reporter = Reporter::new(surface, events, &options.node_name);
+        let worker = Worker::new(state, reporter, options.sync_period);
         let (commands, inbox) = mpsc::channel();
         let (end, ended) = oneshot::channel();
         (thread::Builder::new().name("policy".into()))

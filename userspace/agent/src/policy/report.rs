@@ -70,6 +70,16 @@ impl Reporter {
         };
     }
 
+    pub fn repaired(&self, repaired: u64) {
+        if repaired > 0 {
+            tracing::warn!(
+                repaired,
+                "something else changed the policy tables; repaired them"
+            );
+            self.metrics.repaired(repaired);
+        }
+    }
+
     pub fn written(&mut self, state: &State) {
         let faulty = self
             .faulty

@@ -6,11 +6,13 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use fairlead_kernel::policy::Resync;
 use fairlead_model::objects::{Kind, Object, ObjectKey, PodUid};
 
 use super::State;
 use super::admission::Waiter;
 use super::report::Reporter;
+use crate::reconcile::next_resync;
 use crate::source::Update;
 
 /// The most commands that one write takes in.
@@ -39,18 +41,25 @@ pub struct Worker {
     is_active: bool,
     is_stale: bool,
     retry_at: Option<Instant>,
+    sync_period: Duration,
+    /// In the past while a resync is under way.
+    next_resync: Instant,
+    resync: Option<(Resync, Instant)>,
     waiters: Vec<Waiter>,
     looks: Vec<Look>,
 }
 
 impl Worker {
-    pub fn new(state: State, reporter: Reporter) -> Self {
+    pub fn new(state: State, reporter: Reporter, sync_period: Duration) -> Self {
         Self {
             state,
             reporter,
             is_active: false,
             is_stale: false,
             retry_at: None,
+            sync_period,
+            next_resync: Instant::now() + sync_period,
+            resync: None,
             waiters: Vec::new(),
             looks: Vec::new(),
         }
@@ -62,10 +71,8 @@ impl Worker {
             let due = deadlines
                 .chain(self.retry_at)
                 .chain(self.state.tables.next_due())
-                .min();
-            let patience = due.map_or(Duration::MAX, |it| {
-                it.saturating_duration_since(Instant::now())
-            });
+                .fold(self.next_resync, Ord::min);
+            let patience = due.saturating_duration_since(Instant::now());
             let first = match inbox.recv_timeout(patience) {
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 first => first.ok(),
@@ -86,6 +93,23 @@ impl Worker {
                 now < waiter.deadline
             });
             self.state.tables.free(now)?;
+            if self.next_resync <= now {
+                self.step_resync(now);
+            }
+        }
+    }
+
+    fn step_resync(&mut self, now: Instant) {
+        let tables = &self.state.tables;
+        let (resync, began) = (self.resync).get_or_insert_with(|| (tables.start_resync(), now));
+        match tables.continue_resync(resync) {
+            Ok(false) => {}
+            Ok(true) => {
+                self.reporter.repaired(resync.repaired());
+                self.next_resync = next_resync(*began, self.sync_period);
+                self.resync = None;
+            }
+            Err(error) => tracing::warn!("cannot repair the policy tables: {error}"),
         }
     }
 

@@ -30,7 +30,7 @@ use crate::source::kube::Events;
 use crate::surface::Surface;
 use report::Reporter;
 use upkeep::Schedule;
-pub use upkeep::{notice_backlog, reclaim_flows};
+pub use upkeep::{next_resync, notice_backlog, reclaim_flows};
 use view::{Changes, Tally, View};
 
 /// The most updates that one sync takes in.

@@ -95,9 +95,13 @@ impl Reconciler {
             );
             self.metrics.repaired(repaired);
         }
-        // From its start, so that damage lasts one period at most; but never without a rest.
-        self.schedule.next_resync = (began + self.schedule.sync_period).max(now + began.elapsed());
+        self.schedule.next_resync = next_resync(began, self.schedule.sync_period);
     }
+}
+
+/// From the last one's start, so that damage lasts one period at most; but never without a rest.
+pub fn next_resync(began: Instant, period: Duration) -> Instant {
+    began + period.max(began.elapsed() * 2)
 }
 
 /// Starts the health clock for updates that the loop has not taken, as a stuck loop cannot.

@@ -105,6 +105,10 @@ impl PodEntries {
         }
     }
 
+    pub(super) fn holds(&self, ip: IpAddr, binding: Binding) -> Result<bool> {
+        Ok(self.locals.get(&ip.into())?.map(Binding::of) == Some(binding))
+    }
+
     pub(super) fn unbind(&self, ip: IpAddr) {
         self.bindings().remove(&ip);
     }

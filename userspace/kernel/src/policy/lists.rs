@@ -61,8 +61,7 @@ impl Lists {
             return Ok(id);
         }
         let (id, length) = (RuleListId(self.ids.take()), list.steps.len() as u32);
-        let keys = Vec::from_iter((0..length).map(|index| RuleKey { list: id, index }));
-        let rules = Vec::from_iter(list.steps.iter().map(|step| encode(step, sets)));
+        let (keys, rules): (Vec<_>, Vec<_>) = entries(id, list, sets).unzip();
         if let Err(error) = self.table.insert_all(&keys, &rules) {
             // No pod has seen it, and smaller lists can use the room.
             remove(&self.table, &mut self.ids, id, length)?;
@@ -71,6 +70,30 @@ impl Lists {
         self.live.insert(list.clone(), id);
         self.sources.insert(id, list.clone());
         Ok(id)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = RuleListId> {
+        self.live.values().copied()
+    }
+
+    /// Puts back the missing or wrong rules of a list that is in use, and counts them.
+    pub fn repair(&self, id: RuleListId, sets: &PeerSets) -> Result<u64> {
+        match self.sources.get(&id) {
+            Some(list) if self.live.get(list) == Some(&id) => {
+                self.table.restore(entries(id, list, sets))
+            }
+            _ => Ok(0),
+        }
+    }
+
+    pub fn is_whole(&self, id: RuleListId, sets: &PeerSets) -> Result<bool> {
+        let wanted = self.sources.get(&id).into_iter();
+        for (key, rule) in wanted.flat_map(|list| entries(id, list, sets)) {
+            if self.table.get(&key)? != Some(rule) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub fn retain(&mut self, used: &HashSet<RuleListId>) {
@@ -102,6 +125,15 @@ fn remove(
     (0..length).try_for_each(|index| table.remove(&RuleKey { list, index }).map(drop))?;
     ids.release(list.0);
     Ok(())
+}
+
+fn entries(
+    id: RuleListId,
+    list: &RuleList,
+    sets: &PeerSets,
+) -> impl Iterator<Item = (RuleKey, Rule)> {
+    let keys = (0..).map(move |index| RuleKey { list: id, index });
+    keys.zip(list.steps.iter().map(|step| encode(step, sets)))
 }
 
 fn encode(step: &Step, sets: &PeerSets) -> Rule {

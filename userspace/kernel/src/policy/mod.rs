@@ -7,6 +7,7 @@
 mod entries;
 mod ids;
 mod lists;
+mod resync;
 mod retired;
 mod sets;
 #[cfg(test)]
@@ -26,6 +27,7 @@ use crate::{GenerationHandle, Maps, Result, Table};
 use entries::Binding;
 pub use entries::PodEntries;
 use lists::Lists;
+pub use resync::Resync;
 pub use retired::GRACE;
 use sets::PeerSets;
 
@@ -192,6 +194,16 @@ impl PolicyTables {
         self.pods
             .iter()
             .filter_map(|(&ip, pod)| Some((ip, pod.fault.as_deref()?)))
+    }
+
+    /// Whether the kernel holds for an address the very lists and revision that were written.
+    pub fn is_in_force(&self, ip: IpAddr) -> Result<bool> {
+        let Some(binding) = self.pods.get(&ip).and_then(|pod| pod.binding) else {
+            return Ok(false);
+        };
+        Ok(self.entries.holds(ip, binding)?
+            && self.lists.is_whole(binding.ingress, &self.sets)?
+            && self.lists.is_whole(binding.egress, &self.sets)?)
     }
 
     /// None for a list of an earlier agent, or one that was replaced more than [`GRACE`] ago.

@@ -1,7 +1,8 @@
 //! The peers trie. A change of membership is dated, and a pod sees it only when its own entry is
 //! given that revision.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Bound;
 use std::time::Instant;
 
 use fairlead_abi::{Origin, Peer, PeerKey, PeerSetId, Revision};
@@ -13,16 +14,18 @@ use super::retired::Retired;
 use crate::{Result, Table};
 
 const BATCH: usize = 1024;
+/// The entries that one step of a repair checks: well under a millisecond's worth.
+const STEP: usize = 256;
 
 struct Set {
     id: PeerSetId,
-    written: HashSet<IpNet>,
+    written: BTreeMap<IpNet, Membership>,
     /// Entries yet to be written, in order. They stay here while the table has no room.
     waiting: Vec<(IpNet, Membership)>,
 }
 
 enum Garbage {
-    Set(PeerSetId, HashSet<IpNet>),
+    Set(PeerSetId, Vec<IpNet>),
     /// An address that left its set, unless it has joined again.
     Leaver(PeerKey),
 }
@@ -43,7 +46,7 @@ pub struct PeerSets {
 impl PeerSets {
     /// `named` are the sets that rules name, some of which may be empty.
     pub fn adopt(table: Table<PeerKey, Peer>, named: Vec<PeerSetId>) -> Result<Self> {
-        let mut found: HashMap<_, _> = named.into_iter().map(|id| (id, HashSet::new())).collect();
+        let mut found: HashMap<_, _> = named.into_iter().map(|id| (id, Vec::new())).collect();
         for entry in table.entries() {
             let (key, _) = entry?;
             found.entry(key.set).or_default().extend(prefix_of(&key));
@@ -72,10 +75,7 @@ impl PeerSets {
     }
 
     pub fn create(&mut self, set: SetId, waiting: Vec<(IpNet, Membership)>) {
-        let (id, written) = (
-            PeerSetId(self.ids.take()),
-            HashSet::with_capacity(waiting.len()),
-        );
+        let (id, written) = (PeerSetId(self.ids.take()), BTreeMap::new());
         self.sets.insert(
             set,
             Set {
@@ -92,7 +92,7 @@ impl PeerSets {
         self.replaced.extend(
             self.sets
                 .remove(&set)
-                .map(|set| Garbage::Set(set.id, set.written)),
+                .map(|set| Garbage::Set(set.id, set.written.into_keys().collect())),
         );
     }
 
@@ -131,12 +131,13 @@ impl PeerSets {
             return false;
         };
         let prefix = IpNet::from(change.address);
-        if !set.written.contains(&prefix) {
+        if !set.written.contains_key(&prefix) {
             set.waiting.retain(|(waiting, _)| *waiting != prefix);
             return change.membership.is_some();
         }
         let key = key(set.id, prefix);
         if change.membership.is_some() {
+            set.written.insert(prefix, change.membership);
             // It is a member either way. At worst a verdict names the rule that matched before.
             let _ = self
                 .table
@@ -162,6 +163,37 @@ impl PeerSets {
             Err(_) => self.undated.push(key),
         }
         false
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = SetId> {
+        self.sets.keys().copied()
+    }
+
+    /// Puts back what is missing or wrong among the next entries of a set. Returns how many that
+    /// was, and the last one checked if there may be more.
+    pub fn repair(&self, set: SetId, after: Option<IpNet>) -> Result<(u64, Option<IpNet>)> {
+        let Some(set) = self.sets.get(&set) else {
+            return Ok((0, None));
+        };
+        let from = after.map_or(Bound::Unbounded, Bound::Excluded);
+        let (mut repaired, mut last) = (0, None);
+        for (&prefix, &membership) in set.written.range((from, Bound::Unbounded)).take(STEP) {
+            let (key, wanted) = (key(set.id, prefix), peer(membership, Revision(0)));
+            // Every pod has seen an entry's date by now. A wider prefix that says the same will do.
+            let undated = |found: Peer| match found.since {
+                Revision::NEVER => found,
+                _ => Peer {
+                    since: Revision(0),
+                    ..found
+                },
+            };
+            if self.table.get(&key)?.map(undated) != Some(wanted) {
+                self.table.insert(&key, &wanted)?;
+                repaired += 1;
+            }
+            last = Some(prefix);
+        }
+        Ok((repaired, last))
     }
 
     /// To be called once every pod has the latest revision.
@@ -220,9 +252,14 @@ impl Set {
                 Ok(())
             })
         });
-        self.written
-            .extend(self.waiting.drain(..done).map(|(prefix, _)| prefix));
-        self.waiting.shrink_to_fit();
+        let left = self.waiting.split_off(done);
+        let written = std::mem::replace(&mut self.waiting, left);
+        if self.written.is_empty() {
+            // Built in one go, the tree takes half the memory.
+            self.written = BTreeMap::from_iter(written);
+        } else {
+            self.written.extend(written);
+        }
         outcome
     }
 }

@@ -198,6 +198,44 @@ fn a_new_agent_changes_nothing_until_it_writes_and_then_uses_other_ids() {
 }
 
 #[test]
+fn a_resync_puts_back_what_others_removed_and_has_flows_judged_again() {
+    let node = Node::with_room(16, 1024);
+    let mut agent = node.start();
+    agent.add_peers(255);
+    agent.allow_peers("1", 2);
+    let except = Vec::from_iter((0..300).map(|net| format!("fd00:{net}::/32")));
+    let from = json!([{"ipBlock": {"cidr": "::/0", "except": except}}]);
+    let spec = json!({"spec": {"ingress": [{"from": from}]}});
+    agent.put(Kind::NetworkPolicy, "2", "blocks", spec);
+    agent.write_and_free();
+    agent.remove_peers(0..5);
+    agent.write_and_free();
+    let resync = || {
+        let mut resync = agent.tables.start_resync();
+        while !agent.tables.continue_resync(&mut resync).unwrap() {}
+        resync.repaired() as usize
+    };
+    let (whole, generation) = (node.fill(), node.generation.current().unwrap());
+    assert_eq!(resync(), 0);
+    assert_eq!(node.generation.current().unwrap(), generation);
+    assert!(agent.tables.is_in_force(local(1)).unwrap());
+
+    // Without an exception, its block still matches.
+    for (key, _) in Vec::from_iter(node.peers.entries().flatten()) {
+        if key.prefix_bits > 32 {
+            node.peers.remove(&key).unwrap();
+        }
+    }
+    let list = node.list(1);
+    node.rules.remove(&RuleKey { list, index: 1 }).unwrap();
+    assert!(!agent.tables.is_in_force(local(1)).unwrap());
+    let missing = whole.1 - node.fill().1 + 1;
+    assert!(missing > 550);
+    assert_eq!((resync(), node.fill(), resync()), (missing, whole, 0));
+    assert!(node.generation.current().unwrap() != generation);
+}
+
+#[test]
 fn ids_wrap_around_those_in_use() {
     let mut ids = Ids::beside([u32::MAX - 1, 1, 3]);
     assert_eq!([ids.take(), ids.take()], [2, 4]);

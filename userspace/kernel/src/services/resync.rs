@@ -94,7 +94,9 @@ impl ServiceTables {
                 let known = port.is_some_and(|port| port.source_ranges.contains(&key));
                 remove_unless(known, &maps.source_ranges, &key)
             }
-            Check::Set(id) => restore(&maps.backends, sets::slots(id, self.sets.backends(id))),
+            Check::Set(id) => maps
+                .backends
+                .restore(sets::slots(id, self.sets.backends(id))),
             Check::Port(id) => {
                 let Some(port) = self.ports.get(id) else {
                     return Ok(0);
@@ -103,11 +105,11 @@ impl ServiceTables {
                 let members = members.map(|(&it, &member)| (encode::member_key(id, it), member));
                 // A lookup in a trie also finds a wider range, and then nothing is amiss yet.
                 let ranges = port.source_ranges.iter().map(|&key| (key, 0));
-                Ok(restore(&maps.members, members)? + restore(&maps.source_ranges, ranges)?)
+                Ok(maps.members.restore(members)? + maps.source_ranges.restore(ranges)?)
             }
             Check::Frontend(key) => {
                 let frontend: Option<Frontend> = self.frontends.get(&key).copied();
-                restore(&maps.frontends, frontend.map(|value| (key, value)))
+                maps.frontends.restore(frontend.map(|value| (key, value)))
             }
         }
     }
@@ -115,18 +117,4 @@ impl ServiceTables {
 
 fn remove_unless<K: Pod, V: Pod>(known: bool, table: &Table<K, V>, key: &K) -> Result<u64> {
     Ok(u64::from(!known && table.remove(key)?))
-}
-
-fn restore<K: Pod, V: Pod + PartialEq>(
-    table: &Table<K, V>,
-    entries: impl IntoIterator<Item = (K, V)>,
-) -> Result<u64> {
-    let mut restored = 0;
-    for (key, value) in entries {
-        if table.get(&key)? != Some(value) {
-            table.insert(&key, &value)?;
-            restored += 1;
-        }
-    }
-    Ok(restored)
 }
