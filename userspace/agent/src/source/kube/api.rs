@@ -16,7 +16,7 @@ use kube::{Client, Config};
 use tokio::sync::Mutex;
 use tower::{BoxError, ServiceBuilder};
 
-use super::failure::{Failure, Status};
+use super::failure::{Failure, Status, without_secrets};
 
 /// Long enough for one lost SYN. Trying afresh beats TCP's own growing pauses.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
@@ -36,7 +36,8 @@ impl Credentials {
         match self {
             Self::Kubeconfig(path) => {
                 let cannot = || format!("cannot use the kubeconfig {}", path.display());
-                let file = Kubeconfig::read_from(path).with_context(cannot)?;
+                let file = Kubeconfig::read_from(path).map_err(without_secrets);
+                let file = file.with_context(cannot)?;
                 let options = KubeConfigOptions::default();
                 (Config::from_custom_kubeconfig(file, &options).await).with_context(cannot)
             }
@@ -142,15 +143,17 @@ impl Connection {
         tcp.set_keepalive_interval(Some(PROBE_EVERY));
         tcp.set_tcp_user_timeout(Some(DEAD_AFTER));
         let tls = (config.rustls_https_connector_with_connector(tcp))
+            .map_err(without_secrets)
             .context("cannot use the certificates for the API server")?;
         let http = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(Duration::from_secs(10))
             .build::<_, Body>(tls);
         let unusable = "cannot use the credentials for the API server";
+        let auth = config.auth_layer().map_err(without_secrets);
         let service = ServiceBuilder::new()
             .layer(config.base_uri_layer())
-            .option_layer(config.auth_layer().context(unusable)?)
+            .option_layer(auth.context(unusable)?)
             .layer(config.extra_headers_layer().context(unusable)?)
             .map_err(BoxError::from)
             .service(http);

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use fairlead_model::objects::Kind;
 use hyper::Uri;
+use kube::client::AuthError;
+use kube::config::KubeconfigError;
 use serde::Deserialize;
 
 use crate::health::Health;
@@ -33,14 +35,12 @@ pub enum Failure {
 impl Failure {
     /// Keeps the root cause, as the layers above it say nothing.
     pub fn broken(error: impl Error + 'static) -> Self {
-        let mut cause: &dyn Error = &error;
-        while let Some(deeper) = cause.source() {
-            cause = deeper;
+        match causes(&error).last() {
+            Some(cause) if !cause.is::<tokio::time::error::Elapsed>() => {
+                Self::Broken(censored(&error).unwrap_or_else(|| cause.to_string()))
+            }
+            _ => Self::timed_out(error),
         }
-        if cause.is::<tokio::time::error::Elapsed>() {
-            return Self::timed_out(cause);
-        }
-        Self::Broken(cause.to_string())
     }
 
     pub fn timed_out<E>(_: E) -> Self {
@@ -82,6 +82,33 @@ impl Failure {
         };
         format!("the API server at {url} answers {code} {message:.300?}. {remedy}")
     }
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source())
+}
+
+/// Other words for an error whose own would quote credentials. None if it quotes none.
+fn censored(error: &(dyn Error + 'static)) -> Option<String> {
+    causes(error).find_map(|cause| match (cause.downcast_ref(), cause.downcast_ref()) {
+        (Some(KubeconfigError::Parse(error)), _) => Some(match error.location() {
+            Some(at) => format!("it cannot be parsed at line {}", at.line()),
+            None => "it cannot be parsed".into(),
+        }),
+        (_, Some(AuthError::AuthExecRun { out, .. })) => Some(format!(
+            "the credentials' command failed ({}): run it to see why",
+            out.status
+        )),
+        (_, Some(AuthError::AuthExecParse(_))) => {
+            Some("the credentials' command printed no ExecCredential".into())
+        }
+        _ => None,
+    })
+}
+
+/// Makes an error about credentials fit for logs and bug reports.
+pub fn without_secrets(error: impl Error + Send + Sync + 'static) -> anyhow::Error {
+    censored(&error).map_or_else(|| error.into(), anyhow::Error::msg)
 }
 
 /// The failures of all watchers, so that one outage is one message.

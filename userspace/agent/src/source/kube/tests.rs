@@ -182,6 +182,12 @@ async fn a_cluster_without_service_cidrs_has_none() {
         let mut server = Script::new();
         let mut updates = server.watch(Kind::ServiceCidr);
         server.answer(LIST, status, &[]).await;
+        if status == 403 {
+            server.answer("services?limit=1", 403, &[]).await;
+            server.answer(LIST, 403, &[]).await;
+            assert!(updates.try_recv().is_err(), "an outage passed for none");
+            server.answer("services?limit=1", 200, &[]).await;
+        }
         assert_eq!(next(&mut updates).await, "[]");
     }
 }
@@ -205,4 +211,32 @@ async fn nodes_give_the_same_warning_the_same_name() {
         names.push(event["metadata"]["name"].to_string());
     }
     assert!(names[0] == names[1] && names[1] != names[2], "{names:?}");
+}
+
+#[tokio::test]
+async fn errors_about_credentials_do_not_quote_them() {
+    let run = |script: &str| {
+        let version = "client.authentication.k8s.io/v1";
+        json!({"exec": {"apiVersion": version, "command": "sh", "args": ["-c", script]}})
+    };
+    for (user, expected) in [
+        ("{token: hunter2, token: [}".into(), "at line 4"),
+        (run("echo hunter2; exit 3").to_string(), "status: 3"),
+        (run("echo status: hunter2").to_string(), "no ExecCredential"),
+    ] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = format!(
+            "current-context: it\n\
+             contexts: [{{name: it, context: {{cluster: it, user: it}}}}]\n\
+             clusters: [{{name: it, cluster: {{server: 'https://api.test', insecure-skip-tls-verify: true}}}}]\n\
+             users: [{{name: it, user: {user}}}]"
+        );
+        std::fs::write(&file, text).unwrap();
+        let api = Api::new(Credentials::Kubeconfig(file.path().into()), &[]).await;
+        let said = format!("{:#}", api.err().unwrap());
+        assert!(
+            said.contains(expected) && !said.contains("hunter2"),
+            "{said}"
+        );
+    }
 }

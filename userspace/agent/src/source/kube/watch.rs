@@ -123,8 +123,7 @@ impl Watcher {
         tracing::debug!("cannot follow {kind}s: {}", failure.explain(url));
         progress.failures = progress.failures.saturating_add(1);
         let code = failure.code();
-        // Older clusters have no ServiceCIDRs, and older roles do not grant them.
-        if kind == Kind::ServiceCidr && !progress.has_listed && matches!(code, Some(403 | 404)) {
+        if kind == Kind::ServiceCidr && !progress.has_listed && lacks_ranges(code, via).await {
             self.outage.working(kind, url);
             return self.do_without(progress).await;
         }
@@ -390,4 +389,16 @@ impl Watcher {
         // The channel closes only when the agent is exiting.
         let _ = self.updates.send(update).await;
     }
+}
+
+/// Older clusters have no ServiceCIDRs, and older roles do not grant them. But a server that
+/// forbids Services too has said nothing about either.
+async fn lacks_ranges(code: Option<u16>, via: &Connection) -> bool {
+    let services = Request::get("/api/v1/services?limit=1");
+    code == Some(404)
+        || code == Some(403)
+            && matches!(
+                timeout(PAGE_TIMEOUT, via.send(services, Vec::new())).await,
+                Ok(Ok(_))
+            )
 }
