@@ -14,7 +14,7 @@ fn short(scenarios: &[Scenario]) {
 #[test]
 fn floods_kills_upgrades_and_resizes_lose_nothing() {
     use Scenario::*;
-    short(&[Flood, Kills, Upgrade, Resize, State]);
+    short(&[Flood, Kills, Upgrade, Resize, Repair, State]);
 }
 
 #[test]

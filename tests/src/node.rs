@@ -324,6 +324,17 @@ impl Node {
             .expect("opening the pinned maps")
     }
 
+    /// The value of one series, such as `fairlead_map_entries{map="locals"}`.
+    #[track_caller]
+    pub fn metric(&self, series: &str) -> u64 {
+        let page = self.metrics().expect("reading the metrics");
+        let value = (page.lines()).find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
+        match value.and_then(|value| value.parse::<f64>().ok()) {
+            Some(value) => value as u64,
+            None => panic!("there is no {series} in:\n{page}"),
+        }
+    }
+
     #[track_caller]
     pub fn counter(&self, counter: Counter) -> u64 {
         self.maps().counter(counter).expect("reading a counter")

@@ -22,6 +22,7 @@ fn real_hosts_are_served() {
         pods_leave_by_the_public_address_while_it_lasts(&lab, &pod, family);
     }
     an_uplink_keeps_its_programs_while_it_has_no_address(&lab);
+    an_uplink_that_is_made_again_gets_them_back(&lab);
 }
 
 fn the_node_reaches_a_balancer_that_nobody_announces(lab: &Lab, pod: &Pod, family: Family) {
@@ -94,4 +95,15 @@ fn an_uplink_keeps_its_programs_while_it_has_no_address(lab: &Lab) {
             .any(|it| it.device == "later")
     });
     assert!(has_xdp());
+}
+
+fn an_uplink_that_is_made_again_gets_them_back(lab: &Lab) {
+    let node = lab.node(1);
+    let repairs = || node.metric("fairlead_repairs_total");
+    let before = repairs();
+    node.configure("link del eth0\nlink add eth0 up type veth peer name cable\nlink set cable up");
+    node.configure(&format!("address add {}/24 dev eth0", node.ip(Family::V4)));
+    wait_until("its programs, and a repair to be counted", || {
+        node.run("ip link show eth0").contains("xdp") && repairs() > before
+    });
 }

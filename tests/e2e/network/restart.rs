@@ -140,4 +140,14 @@ fn damage_is_repaired() {
     node.start_agent(&[]);
     is_whole();
     assert_eq!(link_pins(node), pins);
+
+    node.restart_agent(&["--sync-period=1s", "--tc-attach=clsact"]);
+    node.run("tc filter del dev eth0 ingress");
+    node.run("tc qdisc del dev fairlead0 clsact");
+    wait_until("the filters, and their repair to be counted", || {
+        attachments(node).len() == hooks.len() && node.metric("fairlead_repairs_total") >= 2
+    });
+    for family in Family::BOTH {
+        node.reach(Protocol::Tcp, service.cluster_ip(family));
+    }
 }

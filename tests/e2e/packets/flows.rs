@@ -18,6 +18,8 @@ fn flows_live_and_end_as_they_should() {
         tcp_keeps_its_backend_and_udp_follows_the_members,
         one_port_dials_two_frontends_with_one_backend,
         the_node_and_a_pod_want_one_port,
+        a_pod_never_takes_a_port_of_the_node,
+        a_closed_connections_ports_serve_the_next,
         a_new_pod_inherits_no_flows,
         a_lost_half_is_rebuilt,
         an_ignored_reset_ends_nothing,
@@ -110,6 +112,39 @@ fn the_node_and_a_pod_want_one_port(rig: &Rig, family: Family) {
             .ends(),
         reversed(pods)
     );
+}
+
+fn a_pod_never_takes_a_port_of_the_node(rig: &Rig, family: Family) {
+    // Pods pick at random, so the node holds enough for 500 of them to meet one all but surely.
+    let server = at(outside_ip(family), 444);
+    let first = *SNAT_PORTS.start();
+    let held = first..first + 1000;
+    for port in held.clone() {
+        let own = (at(node_ip(family), port), server);
+        assert_eq!(rig.connect(At::ToNetwork, own, At::FromNetwork), own);
+    }
+    for port in 1..=500 {
+        let ends = (at(pod_ip(family, 0), port), server);
+        let seen = rig.send(At::FromPod(0), ends, Segment::SYN);
+        assert!(!held.contains(&seen.source.port()));
+    }
+    edit_flows(rig, |_, _| false);
+}
+
+fn a_closed_connections_ports_serve_the_next(rig: &Rig, family: Family) {
+    let ends = (at(pod_ip(family, 0), 48_000), frontend(family, 5));
+    let backends = remote_backends(family, 30..33);
+    for (backend, end) in backends
+        .into_iter()
+        .zip([Segment::FIN, Segment::RST, Segment::FIN])
+    {
+        rig.serve(ends.1, Protocol::TCP, &[backend], ChoiceFlags::NONE);
+        let seen = rig.connect(At::FromPod(0), ends, At::FromNetwork);
+        assert_eq!(seen.1, backend);
+        rig.send(At::FromPod(0), ends, end);
+        let last = rig.send(At::FromNetwork, reversed(seen), end);
+        assert_eq!(last.ends(), reversed(ends));
+    }
 }
 
 fn a_new_pod_inherits_no_flows(rig: &Rig, family: Family) {

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use bytemuck::Pod;
 use fairlead_abi::{Frontend, FrontendKey};
 use fairlead_kernel::Table;
+use serde_json::json;
 
 use super::load::Load;
-use super::stage::{Stage, metric};
+use super::stage::Stage;
 use crate::{Daemon, Family, Lab, Outcome, Protocol, eventually, wait_until};
 
 /// Traffic suffers until each repair, so there is no load here.
-pub fn repair(stage: &Stage) {
+pub fn repair(stage: &Stage, short: bool) {
     let node = stage.node();
     let maps = node.maps();
     let unpin = || {
@@ -21,8 +22,13 @@ pub fn repair(stage: &Stage) {
             fs::remove_file(pin.path()).expect("removing a pin");
         }
     };
+    let anyone = json!({"from": [{"namespaceSelector": {}}, {"ipBlock": {"cidr": "::/0"}}, {"ipBlock": {"cidr": "0.0.0.0/0"}}]});
+    let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
+        "metadata": {"namespace": "default", "name": "anyone"}, "spec": {"ingress": [anyone]}});
+    stage.lab.apply_object(&policy);
+    wait_until("the policy", || maps.rules.count().is_ok_and(|it| it > 0));
     let run = |command| drop(node.run(command));
-    let harms: [(&str, &dyn Fn()); 9] = [
+    let harms: [(&str, &dyn Fn()); 11] = [
         ("programs detached", &|| node.enter(unpin)),
         ("IPv4 routes deleted", &|| run("ip -4 route flush proto 70")),
         ("IPv6 routes deleted", &|| run("ip -6 route flush proto 70")),
@@ -30,13 +36,15 @@ pub fn repair(stage: &Stage) {
         ("backends deleted", &|| empty(&maps.backends)),
         ("local addresses deleted", &|| empty(&maps.locals)),
         ("ranges deleted", &|| empty(&maps.ranges)),
+        ("rules deleted", &|| empty(&maps.rules)),
+        ("peers deleted", &|| empty(&maps.peers)),
         ("host device deleted", &|| run("ip link del fairlead0")),
         ("tunnel deleted", &|| run("ip link del fairlead-vxlan")),
     ];
     let whole = stage.settled_footprint();
     let mut slowest = Duration::ZERO;
     for (name, harm) in harms {
-        let repairs = || metric(node, "fairlead_repairs_total");
+        let repairs = || node.metric("fairlead_repairs_total");
         let before = repairs();
         let began = Instant::now();
         harm();
@@ -49,6 +57,15 @@ pub fn repair(stage: &Stage) {
             from.reach(protocol, to);
         }
     }
+    stage.lab.delete_object(&policy);
+    wait_until("the policy to go", || {
+        maps.rules.count().is_ok_and(|it| it == 0) && maps.peers.count().is_ok_and(|it| it == 0)
+    });
+    // One period, and the time to look. A short run shares its machine.
+    assert!(
+        short || slowest < Duration::from_millis(2500),
+        "{slowest:?}"
+    );
     let kinds = harms.len();
     println!("  {kinds} kinds of damage mended and counted, in {slowest:.1?} at most (period: 2s)");
 }
@@ -134,7 +151,7 @@ pub fn full_table() {
     lab.apply_service(late);
     let wait_for_failures = |expected| {
         eventually("the count of Services left out", || {
-            let failed = metric(node, "fairlead_services_failed");
+            let failed = node.metric("fairlead_services_failed");
             (failed == expected).then_some(()).ok_or(failed)
         });
     };

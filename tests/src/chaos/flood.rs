@@ -8,7 +8,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::Run;
 use super::load::Load;
-use super::stage::{Stage, metric};
+use super::stage::Stage;
 use crate::addresses::{nth, outside_subnet};
 use crate::{Family, Host, Protocol, Service};
 
@@ -33,13 +33,8 @@ pub fn run(stage: &Stage, run: &Run) {
         frontends.count().is_ok_and(|count| count >= before + 16)
     });
 
-    let opened = || {
-        metric(
-            node,
-            r#"fairlead_datapath_events_total{event="flows_created"}"#,
-        )
-    };
-    let memory = || metric(node, "process_resident_memory_bytes") >> 10;
+    let opened = || node.metric(r#"fairlead_datapath_events_total{event="flows_created"}"#);
+    let memory = || node.metric("process_resident_memory_bytes") >> 10;
     let memory_before = memory();
     let established_only = Load {
         new_connections: false,
@@ -49,10 +44,7 @@ pub fn run(stage: &Stage, run: &Run) {
         for (family, protocol) in lab.variants() {
             let version = family.pick("v4", "v6");
             let table = |name, what| {
-                metric(
-                    node,
-                    &format!(r#"fairlead_map_{what}{{map="{name}_{version}"}}"#),
-                )
+                node.metric(&format!(r#"fairlead_map_{what}{{map="{name}_{version}"}}"#))
             };
             let (opened_before, confirmed) = (opened(), table("flows", "entries"));
             send(lab.outside(), &sink, (family, protocol), 10 * max_flows);

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::Run;
 use super::load::Load;
 use super::stage::{Stage, catch};
+use super::upgrade::programs_on;
 use crate::{Protocol, Service, wait_until};
 
 pub fn run(stage: &Stage, run: &mut Run) {
@@ -26,23 +27,26 @@ pub fn run(stage: &Stage, run: &mut Run) {
             let start_up = began.elapsed();
             in_add += u32::from(kill_in_add(stage, run));
             // The next two find a half-made pod and Services to prune. Most of a start only loads
-            // programs, so one is aimed at the rest: the socket is bound just after.
+            // programs, so one is aimed at the rest, which begins with the first hook's swap.
             fs::remove_file(stage.lab.manifests().join("batch.json")).expect("removing a file");
             stage.respawn(&[]);
             thread::sleep(start_up.mul_f64(run.rng.f64()));
             stage.node().agent.assert_running();
+            stage.node().agent.kill();
+            let hooked = || programs_on(stage.node(), "lo", "egress");
+            let earlier = hooked();
             stage.respawn(&[]);
-            let socket = fairlead_api::socket_path(&stage.node().state_dir());
-            catch(
-                || std::os::unix::net::UnixStream::connect(&socket).is_ok(),
-                || !stage.node().agent.is_running(),
-            );
-            thread::sleep(Duration::from_millis(run.rng.u64(..150)));
+            catch(|| hooked() != earlier, || !stage.node().agent.is_running());
+            thread::sleep(Duration::from_millis(run.rng.u64(..20)));
             stage.node().agent.assert_running();
             stage.restart(&[]);
             stage.wait_for_footprint(&before);
         }
     });
+    assert!(
+        run.short || (in_sync > 0 && in_add > 0),
+        "every kill missed"
+    );
     println!(
         "  {} SIGKILLs: {in_sync} left a sync half done, {in_add} an ADD, and {} hit a start",
         4 * rounds,

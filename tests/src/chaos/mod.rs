@@ -86,7 +86,7 @@ pub fn run(arguments: &Arguments) {
             Scenario::Upgrade => upgrade::swap_programs(&shared, run),
             Scenario::Resize => upgrade::resize(&shared, run),
             Scenario::Flood => flood::run(&shared, run),
-            Scenario::Repair => damage::repair(&shared),
+            Scenario::Repair => damage::repair(&shared, run.short),
             Scenario::State => damage::stored_state(&shared),
             Scenario::FullTable => damage::full_table(),
             Scenario::ApiServer => api_server::run(),

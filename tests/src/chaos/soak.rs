@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Run;
 use super::load::Load;
-use super::stage::{Stage, metric};
+use super::stage::Stage;
 use crate::{Pod, Protocol, Service, eventually};
 
 const MOST_APPS: usize = 8;
@@ -35,8 +35,8 @@ pub fn run(stage: &Stage, run: &mut Run, duration: Duration) {
         pause: Duration::from_millis(500),
         new_connections: false,
     };
-    let memory = || metric(node, "process_resident_memory_bytes") >> 10;
-    let descriptors = || metric(node, "process_open_fds");
+    let memory = || node.metric("process_resident_memory_bytes") >> 10;
+    let descriptors = || node.metric("process_open_fds");
     let flows = || {
         let maps = node.maps();
         let counts = [

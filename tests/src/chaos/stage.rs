@@ -138,17 +138,6 @@ impl Stage {
     }
 }
 
-/// The value of one series, such as `fairlead_map_entries{map="locals"}`.
-#[track_caller]
-pub fn metric(node: &Node, series: &str) -> u64 {
-    let page = node.metrics().expect("reading the metrics");
-    let value = (page.lines()).find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
-    match value.and_then(|value| value.parse::<f64>().ok()) {
-        Some(value) => value as u64,
-        None => panic!("there is no {series} in:\n{page}"),
-    }
-}
-
 /// Looks often, to catch a moment that is soon over. Gives up once `is_over` holds.
 pub fn catch(mut is_now: impl FnMut() -> bool, mut is_over: impl FnMut() -> bool) {
     let began = std::time::Instant::now();

@@ -58,7 +58,7 @@ fn sizes_on_hooks(stage: &Stage) -> BTreeMap<String, u32> {
     sized.collect()
 }
 
-fn programs_on(node: &Node, device: &str, hook: &str) -> Vec<u32> {
+pub fn programs_on(node: &Node, device: &str, hook: &str) -> Vec<u32> {
     let direction = match hook {
         "ingress" => TcAttachType::Ingress,
         _ => TcAttachType::Egress,
@@ -113,5 +113,9 @@ pub fn resize(stage: &Stage, run: &mut Run) {
         with_each_mechanism(stage, harm);
     }
     let resizes = resized() - before;
+    assert!(
+        short || interrupted.values().all(|&kills| kills > 0),
+        "{interrupted:?}"
+    );
     println!("  {resizes} whole resizes, and SIGKILLs in {interrupted:?}");
 }

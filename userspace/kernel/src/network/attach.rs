@@ -1,6 +1,6 @@
 //! Gives each device the programs of its role, and no others.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use fairlead_abi::IfIndex;
@@ -32,6 +32,8 @@ pub(super) struct Attacher {
     /// Attaching XDP resets some cards, which then lose their addresses for a moment. Were that to
     /// take the programs off, the card would reset for ever. So an uplink stays one.
     uplinks: HashSet<IfIndex>,
+    /// Each uplink there has been, to tell when one is made again.
+    uplinks_by_name: HashMap<String, IfIndex>,
     /// Hooks that are known to have nothing of ours.
     bare: HashSet<(IfIndex, &'static str)>,
 }
@@ -43,6 +45,7 @@ impl Attacher {
             xdp,
             xdp_refusals: BTreeMap::new(),
             uplinks: HashSet::new(),
+            uplinks_by_name: HashMap::new(),
             bare: HashSet::new(),
         }
     }
@@ -75,6 +78,10 @@ impl Attacher {
             .filter(|link| !is_pod_device(&link.name))
         {
             let uplink = self.uplinks.contains(&link.index).then_some(Role::Uplink);
+            if uplink.is_some() {
+                let earlier = self.uplinks_by_name.insert(link.name.clone(), link.index);
+                tally.remade_uplinks += u64::from(earlier.is_some_and(|it| it != link.index));
+            }
             let role = uplink.or(plan.hooks.get(&link.index).copied());
             let wanted = self.programs_for(link, role);
             for hook in Hook::ALL {

@@ -39,6 +39,7 @@ pub struct Applied {
 #[derive(Default)]
 struct Tally {
     changes: u64,
+    remade_uplinks: u64,
     failures: Vec<Error>,
     /// One that leaves the node without Services.
     vital_failure: Option<Error>,
@@ -113,8 +114,8 @@ impl Network {
             repairs: match in_force {
                 Some((_, last)) if last == plan => tally.changes,
                 // A device that was made again has a new index, and that changes the plan.
-                Some((last, _)) if last == own => device_changes,
-                _ => 0,
+                Some((last, _)) if last == own => device_changes + tally.remade_uplinks,
+                _ => tally.remade_uplinks,
             },
             own: own.clone(),
             node_port_addresses: plan.node_port_addresses.clone(),
