@@ -46,14 +46,15 @@ pub fn affinity_holds_until_the_backend_leaves(lab: &Lab) {
 
     cast.set_backends(both);
     wait_until_both_serve(10);
-    let sole_backend = |client: &Host, protocol, family| {
-        let node_port = lab.node(0).address(family, cast.service.node_port());
-        let frontends = [
+    let frontends = |family| {
+        [
             cast.service.cluster_ip(family),
             cast.service.external_ip(family),
-            node_port,
-        ];
-        let mut seen: BTreeSet<_> = frontends
+            lab.node(0).address(family, cast.service.node_port()),
+        ]
+    };
+    let sole_backend = |client: &Host, protocol, family| {
+        let mut seen: BTreeSet<_> = frontends(family)
             .iter()
             .flat_map(|&to| client.spread(protocol, to, 8).into_keys())
             .collect();
@@ -75,12 +76,14 @@ pub fn affinity_holds_until_the_backend_leaves(lab: &Lab) {
     // Whoever they had before, they now move to `remote`, and stay when `local` comes back.
     for backend in both {
         cast.set_backends([backend]);
-        cast.wait_for(backend.name());
+        // Each for itself: a client that had this backend anyway shows nothing about the other.
         for (family, protocol) in lab.variants() {
-            assert_eq!(
-                sole_backend(lab.outside(), protocol, family),
-                backend.name()
-            );
+            for (client, to) in clients
+                .into_iter()
+                .flat_map(|it| frontends(family).map(|to| (it, to)))
+            {
+                client.wait_for_backends(protocol, to, &[backend.name()]);
+            }
         }
     }
     cast.set_backends(both);
