@@ -73,6 +73,7 @@ fn check(builder: Builder) {
             odd_packets_arrive(&lab, host, to, &backend);
         }
         assert!(lab.node(0).counter(Counter::FragmentsParked) > parked);
+        assert!(lab.node(0).counter(Counter::FragmentsReleased) > 0);
         a_download_finds_the_path_mtu(&lab, family);
     }
 }

@@ -43,6 +43,8 @@ slots! {
         PolicyAudited = 10, "policy_audited";
         /// Events for which the ring buffer had no room.
         EventsLost = 11, "events_lost";
+        /// Parked fragments that went on. The rest were lost with their first.
+        FragmentsReleased = 12, "fragments_released";
     }
 }
 

@@ -145,8 +145,9 @@ fn release<const N: usize, P: Packet, T: Tables>(
         return;
     };
     let length = parked.length as u32;
-    if packet.resize(length) && packet.store_part(0, &parked.frame, length) {
-        packet.requeue_copy();
+    if packet.resize(length) && packet.store_part(0, &parked.frame, length) && packet.requeue_copy()
+    {
+        tables.count(Counter::FragmentsReleased);
     }
     tables.remove(PARKED, &work.keys.parked);
 }

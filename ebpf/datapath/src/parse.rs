@@ -107,7 +107,9 @@ fn network<const N: usize, P: Packet>(packet: &P, headers: &mut Headers<N>, at: 
 
 #[inline(always)]
 fn ipv4<const N: usize, P: Packet>(packet: &P, headers: &mut Headers<N>, at: u32) -> Step {
-    ensure(packet.load(at, &mut headers.ipv4), Malformed)?;
+    if !packet.load(at, &mut headers.ipv4) {
+        return nameless(headers);
+    }
     let ip = &headers.ipv4;
     let fragment = ip.fragment.get() & (Ipv4::MORE_FRAGMENTS | Ipv4::FRAGMENT_OFFSET);
     headers.key.tuple.source = Addr::narrow(&ip.source.widen());
@@ -132,9 +134,10 @@ fn ipv4<const N: usize, P: Packet>(packet: &P, headers: &mut Headers<N>, at: u32
 
 #[inline(always)]
 fn ipv6<const N: usize, P: Packet>(packet: &P, headers: &mut Headers<N>, at: u32) -> Step {
-    ensure(packet.load(at, &mut headers.ipv6), Malformed)?;
+    if !packet.load(at, &mut headers.ipv6) || headers.ipv6.version_and_class >> 4 != 6 {
+        return nameless(headers);
+    }
     let ip = &headers.ipv6;
-    ensure(ip.version_and_class >> 4 == 6, Malformed)?;
     headers.key.tuple.source = Addr::narrow(&ip.source);
     headers.key.tuple.destination = Addr::narrow(&ip.destination);
     headers.key.protocol = ip.next_header;
@@ -147,6 +150,13 @@ fn ipv6<const N: usize, P: Packet>(packet: &P, headers: &mut Headers<N>, at: u32
         return extensions(packet, headers);
     }
     Ok(())
+}
+
+/// Or the report of the drop would name the last packet's addresses.
+#[inline(always)]
+fn nameless<const N: usize>(headers: &mut Headers<N>) -> Step {
+    headers.key = bytemuck::Zeroable::zeroed();
+    Err(Outcome::Drop(Malformed))
 }
 
 #[inline(always)]

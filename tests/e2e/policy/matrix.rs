@@ -297,9 +297,6 @@ impl Probe<'_> {
     /// Asks the first node on the way, which runs its own programs and models the server's.
     fn check_explanation(&self, lab: &Lab, allowed: bool, case: &str) {
         let own = self.client.host.ip(Family::of(self.target.ip()));
-        if self.dialled.ip() == own && self.client.is_pod {
-            return;
-        }
         let is_node = !self.client.is_pod && self.client.node.is_some();
         let is_direct = self.dialled == self.target;
         let entry = if is_direct { self.server.node } else { Some(0) };

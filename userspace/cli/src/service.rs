@@ -56,7 +56,7 @@ impl Rows for ServiceInfo {
         [
             &["NAMESPACE", "NAME", "TYPE", "FRONTEND"],
             details,
-            &["BACKENDS"],
+            &["BACKENDS", "PROBLEMS"],
         ]
         .concat()
     }
@@ -80,13 +80,16 @@ impl Rows for ServiceInfo {
             }
         }
         if rows.is_empty() {
-            let mut row = vec![
+            rows.push(vec![
                 self.namespace.clone(),
                 self.name.clone(),
                 self.service_type.clone(),
-            ];
-            row.resize(Self::header(wide).len(), String::new());
-            rows.push(row);
+            ]);
+        }
+        let mut problems = self.problems.join("; ");
+        for row in &mut rows {
+            row.resize(Self::header(wide).len() - 1, String::new());
+            row.push(std::mem::take(&mut problems));
         }
         rows
     }
@@ -226,7 +229,7 @@ mod tests {
         json!({
             "namespace": "shop", "name": "web", "type": "NodePort",
             "internalTrafficPolicy": "Cluster", "externalTrafficPolicy": "Local",
-            "affinitySeconds": null, "healthCheckNodePort": null, "problems": [],
+            "affinitySeconds": null, "healthCheckNodePort": null, "problems": ["a fault"],
             "algorithm": "random", "forwarding": "snat",
             "ports": [{
                 "name": "http", "protocol": "TCP", "family": "IPv6", "selection": "same zone",
@@ -255,12 +258,36 @@ mod tests {
     #[test]
     fn the_table() {
         let expected = "\
-NAMESPACE   NAME   TYPE        FRONTEND           BACKENDS
-shop        web    ClusterIP   [fd96::1]:80/TCP   [fd::1]:1,[fd::2]:1,[fd::3]:1 + 1 more
-shop        web    NodePort    [::]:30080/TCP     <drop>
+NAMESPACE   NAME   TYPE        FRONTEND           BACKENDS                                 PROBLEMS
+shop        web    ClusterIP   [fd96::1]:80/TCP   [fd::1]:1,[fd::2]:1,[fd::3]:1 + 1 more   a fault
+shop        web    NodePort    [::]:30080/TCP     <drop>                                   -
 ";
         assert_eq!(listed(Format::Table, 1), expected);
         assert!(listed(Format::Wide, 1).contains("http   cluster   cluster+snat   drop"));
+    }
+
+    #[test]
+    fn the_description() {
+        let mut text = Vec::new();
+        describe(&serde_json::from_value(web()).unwrap(), &mut text).unwrap();
+        let expected = "\
+Service:           shop/web
+Type:              NodePort
+Internal policy:   Cluster
+External policy:   Local
+Algorithm:         random
+Forwarding:        snat
+Problem:           a fault
+
+Port:               http (TCP, IPv6)
+Selection:          same zone
+Cluster backends:   [fd::1]:1,[fd::2]:1,[fd::3]:1,[fd::4]:1
+Local backends:     -
+TYPE        FRONTEND           POD       NODE           OUTSIDE        SOURCES
+ClusterIP   [fd96::1]:80/TCP   cluster   cluster+snat   cluster+snat   any
+NodePort    [::]:30080/TCP     cluster   cluster+snat   drop           any
+";
+        assert_eq!(String::from_utf8(text).unwrap(), expected);
     }
 
     #[test]

@@ -108,3 +108,51 @@ fn age(seconds: u64) -> String {
         _ => format!("{}d", seconds / 86400),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_text_and_the_documented_json() {
+        let documented = json!({
+            "version": "1.2.3", "node": "node1", "mode": "full", "source": "https://api:6443",
+            "uptimeSeconds": 7200, "ready": true, "healthy": true,
+            "secondsSinceSync": 3, "secondsSinceApiServerHeard": 150,
+            "objects": {"services": 1, "endpointSlices": 2, "nodes": 3}, "problems": ["a fault"],
+            "attachments": [{"device": "lo", "hook": "egress", "program": "from_host", "mechanism": "tcx"}],
+            "maps": [{"name": "locals", "entries": 1, "capacity": 4}],
+            "counters": {"flows_created": 5}, "drops": {"malformed": 0, "no_route": 6},
+        });
+        let status: Status = serde_json::from_value(documented.clone()).unwrap();
+        assert_eq!(serde_json::to_value(&status).unwrap(), documented);
+
+        let mut text = Vec::new();
+        summary(&status, &mut text).unwrap();
+        datapath(&status.datapath, &mut text, false).unwrap();
+        let expected = "\
+Node:        node1
+State:       ready
+Agent:       1.2.3, full mode, up 2h
+Source:      https://api:6443, heard 2m ago
+Objects:     1 Services, 2 EndpointSlices, 3 Nodes
+Last sync:   3s ago
+Problem:     a fault
+
+DEVICE   HOOK     PROGRAM     MECHANISM
+lo       egress   from_host   tcx
+
+MAP      ENTRIES   CAPACITY   FILL
+locals   1         4          25%
+
+COUNTER         VALUE
+flows_created   5
+
+DROP REASON   PACKETS
+no_route      6
+";
+        assert_eq!(String::from_utf8(text).unwrap(), expected);
+    }
+}

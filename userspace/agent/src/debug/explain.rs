@@ -62,12 +62,20 @@ impl Debugger {
 
         let source = names.party(findings.source, None);
         let destination = names.party_at(connection.destination);
-        if let (Some(pod), Some(event)) = (self.remote_pod(&source), balancing)
-            && event.frontend.scope == Scope::ADDRESS
-            && destination.node.is_none()
-        {
+        if let Some(pod) = self.remote_pod(&source) {
             let node = source.node.as_deref().unwrap_or("its node");
-            bail!("pod {pod} meets Services on its own node, not here: run this on {node}");
+            let passes_by = |journey: &Journey| matches!(journey.end, End::Network { .. });
+            match balancing {
+                Some(it) if it.frontend.scope == Scope::ADDRESS && destination.node.is_none() => {
+                    bail!("pod {pod} meets Services on its own node, not here: run this on {node}")
+                }
+                None if destination.address.is_loopback()
+                    || findings.journeys.iter().any(passes_by) =>
+                {
+                    bail!("this connection of pod {pod} does not come here: run this on {node}")
+                }
+                _ => {}
+            }
         }
         let plan = match balancing
             .and_then(|event| names.service(&event.frontend))
@@ -100,7 +108,7 @@ impl Debugger {
             node: self.node.clone(),
             protocol: question.protocol,
             frontend: balancing.map(|event| frontend(event, plan.as_ref(), findings.is_sticky)),
-            notes: self.notes(&findings, &destination, plan.as_ref()),
+            notes: self.notes(&findings, &destination, &paths, plan.as_ref()),
             source,
             destination,
             paths,
@@ -181,7 +189,13 @@ impl Debugger {
         Ok(())
     }
 
-    fn notes(&self, findings: &Findings, destination: &Party, plan: Option<&Plan>) -> Vec<String> {
+    fn notes(
+        &self,
+        findings: &Findings,
+        destination: &Party,
+        paths: &[Course],
+        plan: Option<&Plan>,
+    ) -> Vec<String> {
         let mut notes = Vec::new();
         let journey = findings.journeys.first();
         let balancing = journey.and_then(Journey::balancing);
@@ -214,6 +228,21 @@ impl Debugger {
                 "the address belongs to {node}: run explain there for the rest of the way"
             )),
             _ => {}
+        }
+        let is_unknown = |it: &&Party| {
+            it.pod.is_none() && it.node.as_ref().is_some_and(|node| *node != self.node)
+        };
+        let mut backends = paths.iter().filter_map(|path| path.backend.as_ref());
+        if let Some(Party {
+            address,
+            node: Some(node),
+            ..
+        }) = backends.find(is_unknown)
+            && self.mode == Mode::Full
+        {
+            notes.push(format!(
+                "no pod is known at {address}: run explain on {node} for its policy"
+            ));
         }
         if journey.is_some_and(|it| it.stops.is_empty()) {
             notes.push("the packet meets none of Fairlead's programs".into());

@@ -196,9 +196,11 @@ fn agent(answer: &Result<Status, ClientError>) -> Outcome {
             "start it, or name its directory with --state-dir",
         ),
         Err(error) => failed("it does not answer", error),
+        Ok(status) if status.ready && !status.healthy => {
+            failed("a change has waited too long", REMEDY)
+        }
         Ok(status) if !status.problems.is_empty() => warning(status.problems.join("; "), REMEDY),
         Ok(status) if !status.ready => warning("not ready yet", REMEDY),
-        Ok(status) if !status.healthy => failed("a change has waited too long", REMEDY),
         Ok(status) => ok(format!(
             "version {}, {} mode, ready",
             status.version, status.mode

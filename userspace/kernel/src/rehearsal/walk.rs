@@ -87,6 +87,11 @@ impl<'a> Walker<'a> {
 
     fn cross_node(&mut self, progress: &mut Progress) -> Result<End> {
         let is_forwarded = self.arrives_on != IfIndex::NONE;
+        let (device, to) = (self.name(self.arrives_on), self.connection.destination.ip());
+        if is_pod_device(&device) && (to == self.source || to.is_loopback()) {
+            // It never leaves the pod.
+            return Ok(End::Pod { device });
+        }
         if is_forwarded
             && let Some(end) = self.visit(self.arrives_on, Direction::Ingress, progress)?
         {
