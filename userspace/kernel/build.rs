@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
+use object::LittleEndian;
 use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, SectionHeader};
-use object::{LittleEndian, Object, ObjectSection};
 
 const OBJECTS: &[&str] = &["programs", "yardstick"];
 
@@ -76,24 +76,30 @@ fn build() -> Result<(), String> {
     Ok(())
 }
 
-/// Copies an object, less its BTF line table. aya keeps room for the whole table with every
-/// function, which would cost the agent some 150 MB. The object under `target/bpf` keeps its
-/// lines, for reading a verifier's log.
 fn embed(built: &Path, copy: &Path) -> Result<(), Box<dyn Error>> {
-    /// `line_info_len` in `struct btf_ext_header`.
-    const LINE_TABLE_LENGTH: Range<usize> = 20..24;
-    let mut bytes = std::fs::read(built)?;
-    let (start, _) = object::File::parse(&*bytes)?
-        .section_by_name(".BTF.ext")
-        .and_then(|section| section.file_range())
-        .ok_or("it has no .BTF.ext section")?;
-    bytes[usize::try_from(start)?..][LINE_TABLE_LENGTH].fill(0);
-    Ok(std::fs::write(copy, without_dwarf(&bytes)?)?)
+    Ok(std::fs::write(copy, slimmed(&std::fs::read(built)?)?)?)
 }
 
-/// Empties the DWARF sections, which are most of an object and of no use to the kernel. Every
-/// section keeps its index, so symbols and relocations stay valid.
-fn without_dwarf(object: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
+/// Cuts the line table off `.BTF.ext`. aya keeps room for the whole table with every function,
+/// which would cost the agent some 150 MB.
+fn without_lines(section: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
+    /// In `struct btf_ext_header`, the places and lengths of the tables after the functions'.
+    const LATER_TABLES: Range<usize> = 16..32;
+    let header = section.get(..LATER_TABLES.end).ok_or("a short .BTF.ext")?;
+    let word = |index: usize| u32::from_le_bytes(header.as_chunks().0[index]) as usize;
+    let (functions_end, relocations) = (word(1) + word(2) + word(3), word(7));
+    if relocations != 0 {
+        return Err("the programs read kernel structures, which the loader does not expect".into());
+    }
+    let mut kept = section[..functions_end].to_vec();
+    kept[LATER_TABLES].fill(0);
+    Ok(kept)
+}
+
+/// Empties what the kernel has no use for, which is most of an object. Every section keeps its
+/// index, so symbols and relocations stay valid. The object under `target/bpf` keeps its lines,
+/// for reading a verifier's log.
+fn slimmed(object: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
     const ORDER: LittleEndian = LittleEndian;
     let mut file = *FileHeader64::<LittleEndian>::parse(object)?;
     let sections = file.sections(ORDER, object)?;
@@ -103,17 +109,16 @@ fn without_dwarf(object: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
     for header in headers.iter_mut().skip(1) {
         let name = sections.section_name(ORDER, header)?;
         let data = header.data(ORDER, object)?;
+        let subject = name.strip_prefix(b".rel").unwrap_or(name);
+        let kept = match name {
+            b".BTF.ext" => without_lines(data)?,
+            _ if subject.starts_with(b".debug_") || subject == b".BTF.ext" => Vec::new(),
+            _ => data.to_vec(),
+        };
         header.sh_offset.set(ORDER, bytes.len() as u64);
-        if name
-            .strip_prefix(b".rel")
-            .unwrap_or(name)
-            .starts_with(b".debug_")
-        {
-            header.sh_size.set(ORDER, 0);
-        } else {
-            bytes.extend(data);
-            bytes.resize(bytes.len().next_multiple_of(8), 0);
-        }
+        header.sh_size.set(ORDER, kept.len() as u64);
+        bytes.extend(kept);
+        bytes.resize(bytes.len().next_multiple_of(8), 0);
     }
     file.e_shoff.set(ORDER, bytes.len() as u64);
     bytes.extend(object::bytes_of_slice(&headers));

@@ -16,7 +16,7 @@ use crate::surface::Surface;
 
 /// Runs the agent until SIGTERM or SIGINT. The data path keeps running after it returns.
 pub fn run(options: Options) -> Result<()> {
-    crate::allocator::release_large_blocks();
+    crate::allocator::be_frugal();
     // This thread reconciles, and may block on the kernel. The worker reads the sources.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)

@@ -48,9 +48,9 @@ pub struct Reconciler {
     health: Health,
     metrics: Metrics,
     health_checks: HealthChecks,
-    /// The first full state is in the kernel, and the programs are attached.
     /// The Services whose external frontends the network knows of.
     exposed: BTreeSet<ObjectKey>,
+    /// The first full state is in the kernel, and the programs are attached.
     is_active: bool,
     misses_node: bool,
 }

@@ -24,6 +24,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
 const DEAD_AFTER: Duration = Duration::from_secs(5);
 const PROBE_AFTER: Duration = Duration::from_secs(2);
 const PROBE_EVERY: Duration = Duration::from_secs(1);
+/// Each watch keeps the buffer that its list made it grow.
+const READ_BUFFER: usize = 32 << 10;
 const LONGEST_REFUSAL: usize = 64 << 10;
 
 pub enum Credentials {
@@ -148,6 +150,7 @@ impl Connection {
         let http = legacy::Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(Duration::from_secs(10))
+            .http1_max_buf_size(READ_BUFFER)
             .build::<_, Body>(tls);
         let unusable = "cannot use the credentials for the API server";
         let auth = config.auth_layer().map_err(without_secrets);
