@@ -94,7 +94,8 @@ fn send(from: &Host, sink: &Service, (family, protocol): (Family, Protocol), flo
         header[..2].copy_from_slice(&port.to_be_bytes());
         header[2..4].copy_from_slice(&to.port().to_be_bytes());
         let to = SocketAddr::new(to.ip(), 0);
-        socket.send_to(&header, &to.into()).expect("sending");
+        // A raw socket does not wait for room. It fails while its earlier packets are queued.
+        crate::eventually("room to send", || socket.send_to(&header, &to.into()));
         // The tables are under test, and not the length of the kernel's queues.
         if flow % 256 == 0 {
             thread::sleep(Duration::from_millis(1));
