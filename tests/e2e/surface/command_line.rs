@@ -35,7 +35,7 @@ fn services(lab: &Lab) {
     for family in lab.families() {
         let frontend = format!("{}/UDP", web.cluster_ip(family));
         let backend = pod.address(family, fairlead_lab::POD_PORT).to_string();
-        let row = ["default", "web", "ClusterIP", &frontend, &backend];
+        let row = ["default", "web", "ClusterIP", &frontend, &backend, "-"];
         assert!(
             table.lines().any(|line| line.split_whitespace().eq(row)),
             "{table}"
