@@ -25,6 +25,8 @@ pub fn translate<const N: usize, P: Packet, T: Tables>(
             sender == packet.device() && track::is_owner(packet, &work.own.flow),
             DropReason::ForgedSource,
         )?;
+    } else {
+        ensure(track::is_owner(packet, &work.own.flow), DropReason::NoFlow)?;
     }
     if work.own.flow.generation != work.generation {
         policy::judge(tables, work)?;

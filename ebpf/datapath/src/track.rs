@@ -40,10 +40,14 @@ pub fn is_settled<const N: usize, P: Packet>(
         && is_owner(packet, flow)
 }
 
-/// A pod can use only its own flows, which stands in for a source check on every packet.
+/// A pod can use only its own flows, which stands in for an address check on every packet.
 #[inline(always)]
 pub fn is_owner<const N: usize, P: Packet>(packet: &P, flow: &Flow<N>) -> bool {
-    P::HOOK != Hook::FromPod || flow.twin_device == packet.device()
+    match P::HOOK {
+        Hook::FromPod => flow.twin_device == packet.device(),
+        Hook::ToPod => flow.exit != Exit::PASS || flow.hop.device == packet.device(),
+        _ => true,
+    }
 }
 
 #[inline(always)]
@@ -76,9 +80,14 @@ pub fn resume<const N: usize, P: Packet, T: Tables>(
 ) -> Step {
     let owned = is_owner(packet, &work.own.flow);
     if !owned {
-        // Either a forgery, which must leave the flow alone, or a new pod at an old address.
-        let sender = route::pod_at(tables, &work.packet.key.tuple.source);
-        ensure(sender == packet.device(), DropReason::ForgedSource)?;
+        // Either a forgery or a wrong route, which must leave the flow alone, or a new pod at an
+        // old address.
+        let tuple = &work.packet.key.tuple;
+        let (pod, reason) = match P::HOOK {
+            Hook::ToPod => (&tuple.destination, DropReason::NoSuchPod),
+            _ => (&tuple.source, DropReason::ForgedSource),
+        };
+        ensure(route::pod_at(tables, pod) == packet.device(), reason)?;
     }
 
     work.twin.key = work.own.flow.twin_key(work.own.key.protocol);

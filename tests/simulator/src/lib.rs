@@ -255,3 +255,22 @@ fn damaged_packets_harm_no_flow_and_pass_no_policy() {
     let counts = [seen.delivered, seen.denied, seen.truncated, seen.foreign];
     assert!(counts.iter().all(|&count| count > 500), "{seen:?}");
 }
+
+#[test]
+fn a_wrong_route_gives_no_pod_the_flow_of_another() {
+    for ipv6 in [false, true] {
+        let mut node = Node::new();
+        let ends = Ends {
+            ipv6,
+            from: (Party::Stranger, 40_000),
+            to: (Party::OpenPod, 8080),
+        };
+        let mut send = |device, flags| {
+            let frame = ends.frame(TCP, &ends.tcp(flags, 0, 0));
+            node.run(Place(Hook::ToPod, device), &frame).0
+        };
+        assert_eq!(send(OPEN_POD, SYN), Outcome::Pass);
+        assert_ne!(send(SHUT_POD, ACK), Outcome::Pass);
+        assert_eq!(send(OPEN_POD, ACK), Outcome::Pass);
+    }
+}
