@@ -1,6 +1,6 @@
 //! The objects of one file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fairlead_model::objects::{Kind, Object, ObjectKey};
 
@@ -23,9 +23,12 @@ impl Manifest {
         let mut manifest = Self::default();
         // A document with no readable name could be any of the objects that seem to be gone.
         let mut keep_all = false;
+        let mut faulty = BTreeSet::new();
         let unparsed = documents::read(bytes, |document| {
             let outcome = match identify(&document) {
-                Ok(Some(identity)) => manifest.add(identity, &document, previous),
+                Ok(Some(identity)) => manifest
+                    .add(&identity, &document, previous)
+                    .inspect_err(|_| _ = faulty.insert(identity)),
                 Ok(None) => Ok(()),
                 Err(message) => {
                     keep_all = true;
@@ -38,8 +41,9 @@ impl Manifest {
                 manifest.faults.push(document.fault(message));
             }
         });
-        if keep_all || !unparsed.is_empty() {
-            for (identity, object) in &previous.objects {
+        keep_all |= !unparsed.is_empty();
+        for (identity, object) in &previous.objects {
+            if keep_all || faulty.contains(identity) {
                 manifest
                     .objects
                     .entry(identity.clone())
@@ -51,26 +55,16 @@ impl Manifest {
         manifest
     }
 
-    fn add(&mut self, id: Identity, document: &Document, previous: &Self) -> Result<(), String> {
-        let (kind, key) = &id;
-        let old = previous.objects.get(&id);
-        match Object::decode(*kind, &document.value) {
-            Ok(new) => {
-                // An unchanged object goes on sharing its memory with the reconcile loop.
-                let object = old.filter(|old| **old == new).cloned().unwrap_or(new);
-                match self.objects.insert(id.clone(), object) {
-                    Some(_) => Err(format!("{kind} {key} is defined again; this one counts")),
-                    None => Ok(()),
-                }
-            }
-            Err(error) => {
-                if let Some(old) = old {
-                    self.objects
-                        .entry(id.clone())
-                        .or_insert_with(|| old.clone());
-                }
-                Err(format!("{kind} {key}: {error}"))
-            }
+    fn add(&mut self, id: &Identity, document: &Document, previous: &Self) -> Result<(), String> {
+        let (kind, key) = id;
+        let new = Object::decode(*kind, &document.value)
+            .map_err(|error| format!("{kind} {key}: {error}"))?;
+        // An unchanged object goes on sharing its memory with the reconcile loop.
+        let unchanged = previous.objects.get(id).filter(|old| **old == new);
+        let object = unchanged.cloned().unwrap_or(new);
+        match self.objects.insert(id.clone(), object) {
+            Some(_) => Err(format!("{kind} {key} is defined again; this one counts")),
+            None => Ok(()),
         }
     }
 }

@@ -67,3 +67,10 @@ fn damaged_manifests_give_faults_or_objects() {
     }
     assert!((30..300).contains(&faulty), "{faulty}");
 }
+
+#[test]
+fn a_good_document_is_no_repeat_of_a_bad_one() {
+    let node =
+        |spec| format!("{{apiVersion: v1, kind: Node, metadata: {{name: a}}, spec: {spec}}}");
+    assert!(check([node("7"), node("{}")].join("\n---\n").as_bytes()));
+}
