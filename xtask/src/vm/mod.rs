@@ -67,7 +67,7 @@ pub struct Vm {
 
 impl Vm {
     pub fn new(kernel: Kernel) -> Self {
-        let time_limit = Duration::from_secs(3600);
+        let time_limit = Duration::from_secs(4 * 3600);
         Self { kernel, time_limit }
     }
 
@@ -123,8 +123,9 @@ impl Vm {
     /// The script that the guest runs once it has its root.
     fn job(&self, command: &[impl AsRef<OsStr>]) -> Result<String> {
         let is_passed_on = |name: &str| name.starts_with("FAIRLEAD_") || name.starts_with("RUST_");
-        // Emulation is slow, so the lab waits longer, unless the caller says how long.
-        let mut variables = vec!["FAIRLEAD_LAB_PATIENCE=5".to_owned()];
+        // Emulation is slow, so tests wait longer and take turns, unless the caller says otherwise.
+        let defaults = ["FAIRLEAD_LAB_PATIENCE=5", "RUST_TEST_THREADS=1"];
+        let mut variables = defaults.map(str::to_owned).to_vec();
         let inherited = env::vars_os()
             .filter(|(name, _)| name.to_str().is_some_and(is_passed_on))
             .map(|(name, value)| format!("{}={}", name.display(), value.display()));
@@ -173,7 +174,9 @@ impl Vm {
             .arg(usr.join("share/qemu"))
             .arg("-L")
             .arg(usr.join("share/seabios"))
-            .args(["-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3072"])
+            // With a thread per CPU, one can go on running code that the kernel has just patched.
+            .args(["-accel", "tcg,thread=single"])
+            .args(["-cpu", "max", "-smp", "2", "-m", "3072"])
             .args(["-nodefaults", "-no-reboot", "-nic", "none"])
             .args(["-display", "none", "-serial", "stdio"])
             .arg("-kernel")
