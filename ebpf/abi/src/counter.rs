@@ -62,7 +62,7 @@ slots! {
         NoSuchPort = 5, "no_such_port";
         /// An address in a Service range that no Service holds.
         NoSuchService = 6, "no_such_service";
-        /// An address in this node's pod range that no pod holds. Answered.
+        /// An address in this node's pod range that no pod holds, or on the wrong veth. Answered.
         NoSuchPod = 7, "no_such_pod";
         /// The source is outside `loadBalancerSourceRanges`.
         SourceRange = 8, "source_range";

@@ -14,6 +14,7 @@ use super::{at, check_all, frontend, reversed};
 fn bad_packets_do_no_harm() {
     check_all(&[
         sources_cannot_be_forged,
+        a_wrong_route_gives_no_pod_the_flow_of_another,
         only_nodes_reach_the_tunnel,
         a_host_port_takes_only_the_nodes_addresses,
         a_cut_connection_stays_cut,
@@ -52,6 +53,20 @@ fn sources_cannot_be_forged(rig: &Rig, family: Family) {
         assert_eq!(
             rig.forward(At::FromPod(0), genuine).source.ip(),
             ends.0.ip()
+        );
+    }
+}
+
+fn a_wrong_route_gives_no_pod_the_flow_of_another(rig: &Rig, family: Family) {
+    let ends = (at(node_ip(family), 46_000), at(pod_ip(family, 0), 80));
+    rig.connect(At::ToPod(0), ends, At::FromPod(0));
+    let ack = Frame::new(ends.0, ends.1, Segment::ACK);
+    let error = Frame::new(ends.1, ends.0, Segment::ACK).refused_by(ends.0.ip(), 100);
+    for (frame, reason) in [(&ack, DropReason::NoSuchPod), (&error, DropReason::NoFlow)] {
+        assert_eq!(rig.refusal(At::ToPod(1), frame), reason);
+        assert_eq!(
+            rig.receive(At::ToPod(0), frame),
+            (Verdict::Pass, frame.clone())
         );
     }
 }

@@ -30,7 +30,7 @@ pub const fn of(reason: DropReason) -> (&'static str, &'static str) {
             "look the address up afresh; if a Service has it, see `fairlead service show`",
         ),
         DropReason::NoSuchPod => (
-            "the address is in this node's pod range, but no pod holds it",
+            "the address is in this node's pod range, but no pod holds it, or a route leads it to another pod's veth",
             "look the address up afresh; if an EndpointSlice lists it, that slice is out of date",
         ),
         DropReason::SourceRange => (
