@@ -1,9 +1,8 @@
 //! Far more flows than there is room for, none of which is ever answered.
 
 use std::net::SocketAddr;
-use std::thread;
-use std::time::Duration;
 
+use fairlead_abi::Counter;
 use socket2::{Domain, Socket, Type};
 
 use super::Run;
@@ -11,6 +10,10 @@ use super::load::Load;
 use super::stage::Stage;
 use crate::addresses::{nth, outside_subnet};
 use crate::{Family, Host, Protocol, Service};
+
+/// Packets that may be on their way. The tables are under test, and not the kernel's backlog, which
+/// holds 1,000 and would drop the load's packets too.
+const BURST: u32 = 256;
 
 pub fn run(stage: &Stage, run: &Run) {
     let (lab, node) = (&stage.lab, stage.node());
@@ -47,9 +50,9 @@ pub fn run(stage: &Stage, run: &Run) {
                 node.metric(&format!(r#"fairlead_map_{what}{{map="{name}_{version}"}}"#))
             };
             let (opened_before, confirmed) = (opened(), table("flows", "entries"));
-            send(lab.outside(), &sink, (family, protocol), 10 * max_flows);
+            send(stage, &sink, (family, protocol), 10 * max_flows);
             let flows = opened() - opened_before;
-            assert!(flows >= u64::from(9 * max_flows), "only {flows} flows");
+            assert!(flows >= u64::from(10 * max_flows), "only {flows} flows");
             assert!(table("flows", "entries") <= confirmed);
             let (pending, room) = (table("pending", "entries"), table("pending", "capacity"));
             assert!(pending > room / 2, "the metrics show {pending} of {room}");
@@ -70,7 +73,7 @@ pub fn run(stage: &Stage, run: &Run) {
 }
 
 /// Sends the first packet of `flows` different flows. Nobody checks their checksums.
-fn send(from: &Host, sink: &Service, (family, protocol): (Family, Protocol), flows: u32) {
+fn send(stage: &Stage, sink: &Service, (family, protocol): (Family, Protocol), flows: u32) {
     let frontends = [
         sink.cluster_ip(family),
         sink.external_ip(family),
@@ -86,8 +89,11 @@ fn send(from: &Host, sink: &Service, (family, protocol): (Family, Protocol), flo
         Protocol::Udp => (socket2::Protocol::UDP, vec![0, 0, 0, 0, 0, 8, 0, 1]),
     };
     let domain = Domain::for_address(frontends[0]);
-    let socket = from.enter(|| Socket::new(domain, Type::RAW, Some(number)));
+    let socket = (stage.lab.outside()).enter(|| Socket::new(domain, Type::RAW, Some(number)));
     let socket = socket.expect("opening a raw socket");
+    let maps = stage.node().maps();
+    let opened = || maps.counter(Counter::FlowsCreated).expect("a counter");
+    let before = opened();
     for flow in 0..flows {
         let to = frontends[flow as usize % frontends.len()];
         let port = u16::try_from(1 + flow / 3).expect("a port for each flow");
@@ -96,9 +102,12 @@ fn send(from: &Host, sink: &Service, (family, protocol): (Family, Protocol), flo
         let to = SocketAddr::new(to.ip(), 0);
         // A raw socket does not wait for room. It fails while its earlier packets are queued.
         crate::eventually("room to send", || socket.send_to(&header, &to.into()));
-        // The tables are under test, and not the length of the kernel's queues.
-        if flow % 256 == 0 {
-            thread::sleep(Duration::from_millis(1));
+        let sent = flow + 1;
+        if sent % BURST == 0 || sent == flows {
+            crate::eventually(&format!("{sent} flows to open"), || {
+                let opened = opened() - before;
+                (opened >= u64::from(sent)).then_some(()).ok_or(opened)
+            });
         }
     }
 }
