@@ -65,7 +65,7 @@ pub fn identify<const N: usize, P: Packet, T: Tables>(
     record.known = 1;
     let waiting = core::mem::take(&mut record.parked);
     if P::HOOK.is_ingress() && waiting != 0 && packet.requeue_copy() {
-        // The copy comes back first and opens the flow. This one is the vehicle for the rest.
+        // The copy comes back ahead of those that waited. This one is their vehicle.
         tables.repeat(waiting.min(MAX_WAITING).into(), |tables, index| {
             release(packet, tables, work, index);
             true

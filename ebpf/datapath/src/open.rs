@@ -12,14 +12,21 @@ use fairlead_abi::{
 
 use crate::dispatch::{must_vouch, without_flow};
 use crate::tables::{DEVICES, LOCALS};
-use crate::work::{Notes, Place, Step, Traits, ensure};
+use crate::work::{Headers, Notes, Place, Step, Traits, ensure};
 use crate::{
     Hook, Outcome, Packet, Tables, Work, flows, guard, policy, route, service, track, tunnel, wire,
 };
 
-/// Packets that only make sense within a flow.
-const NEVER_FIRST: Traits =
-    Traits(Traits::ACCEPTS.0 | Traits::ABORTS.0 | Traits::LATER_FRAGMENT.0 | Traits::ECHO_REPLY.0);
+/// Whether a packet only makes sense within a flow. A later fragment that has its ports may still
+/// get here before the first, and stands in for it unless the header says more than the ports.
+#[inline(always)]
+fn is_never_first<const N: usize>(headers: &Headers<N>) -> bool {
+    let protocol = headers.key.protocol;
+    if headers.traits.has(Traits::LATER_FRAGMENT) {
+        return track::has_handshake(protocol) || protocol == wire::icmp_protocol::<N>();
+    }
+    (headers.traits).has(Traits::ACCEPTS | Traits::ABORTS | Traits::ECHO_REPLY)
+}
 
 /// Fills in `work.own`, with the way out resolved.
 #[inline(always)]
@@ -38,7 +45,7 @@ pub fn decide<const N: usize, P: Packet, T: Tables>(
         && service::find(tables, work);
     let is_service = carried || has_frontend;
     work.notes = work.notes.with(Notes::FRONTEND, has_frontend) | Notes::FLOW;
-    if work.packet.traits.has(NEVER_FIRST) {
+    if is_never_first(&work.packet) {
         let reason = DropReason::NoFlow;
         return Err(if is_service {
             Outcome::Drop(reason)

@@ -2,6 +2,7 @@
 
 mod errors;
 mod flows;
+mod fragments;
 mod guards;
 mod translation;
 

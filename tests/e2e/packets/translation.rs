@@ -20,7 +20,6 @@ fn packets_are_translated_and_restored() {
         pods_are_masqueraded,
         a_zero_udp_checksum_stays_zero,
         sctp_has_the_right_crc_at_any_length,
-        later_fragments_follow_the_first,
         hashed_choices_agree_and_spread,
         direct_return_wraps_and_unwraps,
         crossing_flows_are_translated_in_two_steps,
@@ -190,33 +189,6 @@ fn sctp_has_the_right_crc_at_any_length(rig: &Rig, family: Family) {
         let frame = Frame::with_payload(ends.0, ends.1, Segment::INIT, &vec![length as u8; length]);
         assert_eq!(rig.forward(At::FromPod(0), &frame).destination.port(), 9999);
     }
-}
-
-fn later_fragments_follow_the_first(rig: &Rig, family: Family) {
-    let ends = (at(outside_ip(family), 45_000), frontend(family, 4));
-    let backends: Vec<_> = (0..8)
-        .map(|pod| at(remote_pod_ip(family, pod), 53))
-        .collect();
-    rig.serve(ends.1, Protocol::UDP, &backends, ChoiceFlags::SNAT);
-    let payload: Vec<_> = (0..4000).map(|byte| byte as u8).collect();
-    let pieces = Frame::with_payload(ends.0, ends.1, Segment::Udp, &payload).fragments(1, 1200);
-    let out: Vec<_> = pieces
-        .iter()
-        .map(|piece| rig.forward(At::Xdp, piece))
-        .collect();
-    let (from, to) = out[0].ends();
-    assert!(backends.contains(&to));
-    assert!(
-        out.iter()
-            .all(|piece| (piece.source.ip(), piece.destination.ip()) == (from.ip(), to.ip()))
-    );
-    let whole: Vec<_> = out.into_iter().flat_map(|piece| piece.transport).collect();
-    assert_eq!(
-        Frame::ip(from.ip(), to.ip(), Protocol::UDP, &whole)
-            .read()
-            .transport[8..],
-        payload
-    );
 }
 
 fn hashed_choices_agree_and_spread(rig: &Rig, family: Family) {
