@@ -143,8 +143,13 @@ impl Tables for Maps {
         how: Insert,
     ) -> bool {
         let if_absent = how == Insert::IfAbsent;
-        if if_absent && other_map(table.id()).is_some_and(|other| !look_up(other, key).is_null()) {
-            return false;
+        if let Some(other) = other_map(table.id()) {
+            if !if_absent {
+                // Hooks that look there first would go on finding the replaced entry.
+                delete(other, key);
+            } else if !look_up(other, key).is_null() {
+                return false;
+            }
         }
         let flags = if if_absent { BPF_NOEXIST } else { BPF_ANY };
         let (key, value) = (ptr::from_ref(key).cast(), ptr::from_ref(value).cast());

@@ -4,6 +4,7 @@ mod errors;
 mod flows;
 mod fragments;
 mod guards;
+mod resize;
 mod translation;
 
 use std::net::{IpAddr, SocketAddr};

@@ -2,9 +2,10 @@
 
 mod frame;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 
 use bytemuck::Zeroable;
 use fairlead_abi::maps::programs;
@@ -16,7 +17,7 @@ use fairlead_abi::{
 };
 use fairlead_kernel::trial::{self, Place};
 pub use fairlead_kernel::trial::{Trial, Verdict};
-use fairlead_kernel::{Datapath, DatapathOptions, Maps, objects};
+use fairlead_kernel::{Datapath, DatapathOptions, Maps, Programs, objects};
 use ipnet::IpNet;
 
 pub use self::frame::{ETHERNET, Frame, Reading, Segment};
@@ -50,6 +51,7 @@ pub enum At {
 /// The first node of the lab's address plan, with an uplink to a router.
 pub struct Rig {
     datapath: Datapath,
+    programs: RefCell<Programs>,
     sets: Cell<u32>,
 }
 
@@ -80,6 +82,36 @@ pub fn pod_device(pod: u32) -> IfIndex {
 impl Rig {
     /// Runs `work` in a namespace of its own, on a node with so many pods.
     pub fn with<T: Send>(pods: u32, max_flows: u32, work: impl FnOnce(&Self) -> T + Send) -> T {
+        let options = DatapathOptions {
+            max_flows: Some(max_flows),
+            deferred_programs: vec![programs::FROM_IP_DEVICE, programs::TO_IP_DEVICE],
+            ..DatapathOptions::default()
+        };
+        let load = || Datapath::unpinned(objects::PROGRAMS, &options);
+        Self::loaded_by(load, pods, work)
+    }
+
+    /// The same half way through a resize, with both sets of programs for [`Self::switch_to`].
+    pub fn mid_resize(pods: u32, max_flows: u32, work: impl FnOnce(&Self, [Programs; 2]) + Send) {
+        let options = DatapathOptions {
+            max_flows: Some(max_flows),
+            deferred_programs: [programs::TC, &[programs::XDP]].concat(),
+            ..DatapathOptions::default()
+        };
+        // The namespace has a mount of its own there.
+        let bpffs = Path::new("/sys/fs/bpf/fairlead");
+        let load = || Datapath::open(objects::PROGRAMS, bpffs, &options);
+        Self::loaded_by(load, pods, |rig| {
+            let sets = trial::programs_mid_resize(objects::PROGRAMS, bpffs, 2 * max_flows);
+            work(rig, sets.unwrap_or_else(|error| panic!("{error}")));
+        });
+    }
+
+    fn loaded_by<T: Send>(
+        load: impl FnOnce() -> fairlead_kernel::Result<Datapath> + Send,
+        pods: u32,
+        work: impl FnOnce(&Self) -> T + Send,
+    ) -> T {
         let namespace = Namespace::create();
         let mut commands = String::from("link set lo up\n");
         let pods_devices = (0..pods).map(pod_device);
@@ -110,14 +142,9 @@ impl Rig {
             for name in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"] {
                 fs::write(format!("/proc/sys/net/{name}"), "1").expect("turning forwarding on");
             }
-            let options = DatapathOptions {
-                max_flows: Some(max_flows),
-                deferred_programs: vec![programs::FROM_IP_DEVICE, programs::TO_IP_DEVICE],
-                ..DatapathOptions::default()
-            };
-            let datapath = Datapath::unpinned(objects::PROGRAMS, &options)
-                .unwrap_or_else(|error| panic!("{error}"));
+            let datapath = load().unwrap_or_else(|error| panic!("{error}"));
             let rig = Self {
+                programs: RefCell::new(datapath.programs().clone()),
                 datapath,
                 sets: Cell::new(0),
             };
@@ -180,6 +207,11 @@ impl Rig {
 
     pub fn datapath(&self) -> &Datapath {
         &self.datapath
+    }
+
+    /// Packets meet these programs from now on.
+    pub fn switch_to(&self, programs: &Programs) {
+        self.programs.replace(programs.clone());
     }
 
     pub fn maps(&self) -> &Maps {
@@ -308,7 +340,8 @@ impl Rig {
 
     pub fn run(&self, at: At, frame: &Frame) -> (Verdict, Frame) {
         let (program, place) = Self::hook(at);
-        let program = self.datapath.programs().fd(program).unwrap();
+        let programs = self.programs.borrow();
+        let program = programs.fd(program).unwrap();
         let trial =
             trial::run(program, place, &frame.0, 1).unwrap_or_else(|error| panic!("{error}"));
         (trial.verdict, Frame(trial.frame))

@@ -103,6 +103,14 @@ impl Resize<'_> {
         self.programs(&self.stage(stage), &self.pins().maps())
     }
 
+    /// Returns the programs that only read the new tables, and those that write them.
+    pub(crate) fn create_tables(&self) -> Result<[Programs; 2]> {
+        let new = self.stage(PREPARING);
+        pins::create_private(&new)?;
+        let writers = self.writers(PREPARING)?;
+        Ok([self.programs(&self.pins().maps(), &new)?, writers])
+    }
+
     /// Does all that can be undone, and returns the programs for the next step, verified.
     fn prepare(&self, maps: &Maps) -> Result<Programs> {
         flows::reclaim_idle(maps)?;
@@ -111,10 +119,7 @@ impl Resize<'_> {
         if entries > capacity as usize {
             return Err(Error::TooManyFlows(entries / 2));
         }
-        let new = self.stage(PREPARING);
-        pins::create_private(&new)?;
-        let writers = self.writers(PREPARING)?;
-        let readers = self.programs(&self.pins().maps(), &new)?;
+        let [readers, writers] = self.create_tables()?;
         for name in self.swap_in(&readers)? {
             writers.fd(name)?;
         }

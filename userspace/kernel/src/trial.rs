@@ -2,12 +2,14 @@
 //! and its route lookups use the calling thread's network namespace.
 
 use std::os::fd::BorrowedFd;
+use std::path::Path;
 use std::time::Duration;
 
 use fairlead_abi::IfIndex;
 
-use crate::bpf;
 use crate::error::{Doing, Result};
+use crate::resize::Resize;
+use crate::{Programs, bpf};
 
 /// More than any program adds to a frame.
 const GROWTH_BYTES: usize = 512;
@@ -44,6 +46,17 @@ pub struct Trial {
 /// Makes `program` the one that a front program jumps to through `array`.
 pub fn set_tail_call(array: BorrowedFd<'_>, program: BorrowedFd<'_>) -> Result<()> {
     bpf::set_tail_call(array, program).doing(|| "fill a program array".to_owned())
+}
+
+/// The two sets of programs that hooks have side by side while the flows under `bpffs` move. One
+/// writes the old tables, the other the new.
+pub fn programs_mid_resize(object: &[u8], bpffs: &Path, max_flows: u32) -> Result<[Programs; 2]> {
+    let resize = Resize {
+        object,
+        bpffs,
+        max_flows,
+    };
+    resize.create_tables()
 }
 
 /// With a `repeat` above 1 the program is fed its own output.
