@@ -32,7 +32,7 @@ const MOVING: &str = "resize-moving";
 /// Every hook writes the new tables, and they hold every flow.
 const MOVED: &str = "resize-moved";
 
-/// A swap does not wait for runs of the old program, which take microseconds.
+/// Neither a swap nor a copy waits for runs of a program, which take microseconds.
 const STRAGGLERS: Duration = Duration::from_millis(100);
 
 pub(crate) struct Resize<'a> {
@@ -144,8 +144,8 @@ impl Resize<'_> {
             };
             Map::open(&directory.join(name))
         })?;
-        old.flows_v4.copy_to(&new.flows_v4)?;
-        old.flows_v6.copy_to(&new.flows_v6)?;
+        old.flows_v4.move_to(&new.flows_v4)?;
+        old.flows_v6.move_to(&new.flows_v6)?;
         rename(&moving, &self.stage(MOVED))
     }
 
@@ -167,6 +167,19 @@ fn rename(from: &Path, to: &Path) -> Result<()> {
 }
 
 impl<const N: usize> FlowTables<N> {
+    /// Leaves nothing behind. The next programs remove from the new tables alone, and a hook that
+    /// still reads both would then find the old entry.
+    fn move_to(&self, new: &Self) -> Result<()> {
+        self.copy_to(new)?;
+        thread::sleep(STRAGGLERS);
+        for table in [&self.pending, &self.confirmed] {
+            for entry in table.entries() {
+                table.remove(&entry?.0)?;
+            }
+        }
+        Ok(())
+    }
+
     /// What `new` has already is more recent. Each entry is read again just before it is copied,
     /// since the programs may have ended its flow after the batch was read.
     fn copy_to(&self, new: &Self) -> Result<()> {
@@ -208,5 +221,41 @@ impl<const N: usize> FlowTables<N> {
             kept >= capacity / 2
         });
         Ok(last.map_or(0, |(second, _)| second))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+    use fairlead_abi::{Flow, FlowKey, Port, V4, V6};
+
+    use super::*;
+    use crate::bpf::MapKind;
+    use crate::scratch;
+
+    fn moves_everything<const N: usize>() {
+        let [old, new] = [8192, 16_384].map(|capacity| FlowTables::<N> {
+            confirmed: scratch::table(MapKind::HASH, capacity),
+            pending: scratch::table(MapKind::HASH, capacity),
+        });
+        for port in 0..8000 {
+            let mut key = FlowKey::<N>::zeroed();
+            key.tuple.source_port = Port::new(port);
+            let table = if port < 5000 {
+                &old.confirmed
+            } else {
+                &old.pending
+            };
+            table.insert(&key, &Flow::zeroed()).unwrap();
+        }
+        old.move_to(&new).unwrap();
+        let counts = |it: FlowTables<N>| [it.confirmed, it.pending].map(|it| it.count().unwrap());
+        assert_eq!([counts(old), counts(new)], [[0, 0], [5000, 3000]]);
+    }
+
+    #[test]
+    fn moved_flows_are_in_the_new_tables_alone() {
+        moves_everything::<V4>();
+        moves_everything::<V6>();
     }
 }
