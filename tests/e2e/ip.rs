@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use fairlead_abi::Counter;
 use fairlead_lab::rig::{ETHERNET, Frame, Segment};
 use fairlead_lab::{
-    Builder, DataPlane, Family, Host, Lab, Outcome, Pod, Protocol, ReferencePlugin, Service,
-    deadline, eventually,
+    Builder, DataPlane, Family, Host, Lab, Namespace, Outcome, Pod, Protocol, ReferencePlugin,
+    Service, deadline, eventually,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -89,7 +89,7 @@ fn large_datagrams_arrive(host: &Host, to: SocketAddr) {
     connection.exchange(4000).unwrap();
 }
 
-fn send_raw(host: &Host, to: IpAddr, frames: &[Frame]) {
+pub fn send_raw(host: &Namespace, to: IpAddr, frames: &[Frame]) {
     let to = SocketAddr::new(to, 0);
     let raw = Some(libc::IPPROTO_RAW.into());
     let socket = host

@@ -7,7 +7,7 @@ use crate::checksum::Total;
 use crate::packet::{Redirect, Sum};
 use crate::wire::{self, Be16, Be32, Icmp, Ports, Tcp, icmp4, icmp6};
 use crate::work::Traits;
-use crate::{Hook, Packet, Work, rewrite, route};
+use crate::{Hook, Packet, Work, guard, rewrite, route};
 
 /// Enough of the packet for its sender to find the socket, even behind extension headers.
 const QUOTE_WORDS: usize = 64;
@@ -37,7 +37,8 @@ pub fn send<const N: usize, P: Packet>(
     reason: DropReason,
 ) -> bool {
     let never_answered = Traits::ABORTS | Traits::ICMP_ERROR | Traits::LATER_FRAGMENT;
-    if work.packet.traits.has(never_answered) || (P::HOOK == Hook::ToPod && !packet.is_from_node())
+    if work.packet.traits.has(never_answered)
+        || (P::HOOK == Hook::ToPod && !guard::is_from_node(packet, &work.packet))
     {
         return false;
     }

@@ -3,8 +3,16 @@
 use fairlead_abi::{DropReason, Exit, IfIndex, Port, Protocol, RangeFlags, V6};
 
 use crate::wire::{self, icmp6};
-use crate::work::{Notes, Step, ensure};
+use crate::work::{Headers, Notes, Step, Traits, ensure};
 use crate::{Hook, Outcome, Packet, Tables, Work, route};
+
+/// Whether a packet has the node's rights. IPv6 fragments that the stack makes of a forwarded
+/// packet do not say that it arrived anywhere, but unlike the node's own they have no socket.
+#[inline(always)]
+pub fn is_from_node<const N: usize, P: Packet>(packet: &P, headers: &Headers<N>) -> bool {
+    let is_fragment = (headers.traits).has(Traits::FIRST_FRAGMENT | Traits::LATER_FRAGMENT);
+    packet.is_from_node() && (N != V6 || !is_fragment || packet.has_socket())
+}
 
 /// Checks the addresses of a packet that has no flow.
 #[inline(never)]
@@ -22,7 +30,7 @@ pub fn addresses<const N: usize, P: Packet, T: Tables>(
     }
     if !wire::is_unicast(&tuple.source) || !wire::is_unicast(&tuple.destination) {
         return Err(match P::HOOK {
-            Hook::ToPod if packet.is_from_node() => Outcome::Pass,
+            Hook::ToPod if is_from_node(packet, &work.packet) => Outcome::Pass,
             Hook::FromPod | Hook::ToPod => Outcome::Drop(DropReason::NotUnicast),
             _ => Outcome::Pass,
         });
@@ -65,7 +73,7 @@ pub fn link_control<const N: usize, P: Packet, T: Tables>(
             let destination = &work.packet.key.tuple.destination;
             !wire::is_unicast(destination) || route::is_own(tables, destination)
         }
-        Hook::ToPod => packet.is_from_node(),
+        Hook::ToPod => is_from_node(packet, &work.packet),
         _ => true,
     };
     if stays_on_link {

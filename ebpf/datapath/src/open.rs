@@ -87,7 +87,7 @@ fn begin<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) {
         flags: FlowFlags::NONE
             .with(
                 FlowFlags::FROM_NODE,
-                !P::HOOK.is_ingress() && packet.is_from_node(),
+                !P::HOOK.is_ingress() && guard::is_from_node(packet, &work.packet),
             )
             .with(
                 FlowFlags::SYNCHRONIZED,
@@ -130,7 +130,7 @@ fn leave_stack<const N: usize, P: Packet, T: Tables>(
         return Ok(());
     }
     work.own.flow.twin_side = Side::NETWORK;
-    if packet.is_from_node() {
+    if guard::is_from_node(packet, &work.packet) {
         return Ok(());
     }
     work.rival.key = work.own.key;

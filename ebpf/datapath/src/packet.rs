@@ -108,8 +108,14 @@ pub trait Packet {
     /// The payload of each segment if this is many packets in one, else 0.
     fn segment_size(&self) -> u32;
     fn device(&self) -> IfIndex;
-    /// Whether the node itself sent this, rather than forwarding it.
+    /// Whether the node itself sent this, rather than forwarding it. For a fragment that is not
+    /// enough to trust it: see `guard::is_from_node`.
     fn is_from_node(&self) -> bool;
+    /// Whether one of the node's sockets owns this.
+    #[inline(always)]
+    fn has_socket(&self) -> bool {
+        false
+    }
 
     fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool;
     fn store<T: Pod>(&mut self, offset: u32, value: &T, sum: Sum) -> bool;

@@ -151,6 +151,12 @@ impl<H: TcHook> Packet for Skb<H> {
     }
 
     #[inline(always)]
+    fn has_socket(&self) -> bool {
+        // SAFETY: the context is valid while the program runs, and the pointer is not followed.
+        !unsafe { (&raw const (*self.0).__bindgen_anon_2.sk).read_volatile() }.is_null()
+    }
+
+    #[inline(always)]
     fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool {
         if let Some(from) = self.direct::<T>(offset) {
             // SAFETY: `direct` has checked the bounds, and any bytes are a valid `T`.

@@ -2,12 +2,16 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
+use fairlead_abi::DropReason;
 use fairlead_lab::rig::{Frame, Segment, TUNNEL_PORT};
-use fairlead_lab::{Family, Host, Lab, Outcome, POD_PORT, Pod, Protocol, in_parallel, wait_until};
+use fairlead_lab::{
+    Family, Host, Lab, Namespace, Outcome, POD_PORT, Pod, Protocol, in_parallel, wait_until,
+};
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
 use super::{cluster_policy, friends_only, pod_as, role, wait_until_closed, wait_until_open};
+use crate::ip::send_raw;
 
 const HOST_PORT: u16 = 9000;
 
@@ -42,6 +46,7 @@ fn a_denied_pod_cannot_get_round_policy() {
         scene.with_an_empty_neighbour_cache(family);
     }
     scene.by_extension_header();
+    scene.by_being_cut_up_by_the_node();
     scene.by_node_port_and_host_port();
     scene.by_hiding_from_a_deny();
 }
@@ -152,14 +157,7 @@ impl Scene<'_> {
                 self.target(Family::V6),
                 Segment::Udp,
             );
-            client.enter(|| {
-                let raw = Some(libc::IPPROTO_RAW.into());
-                let socket = Socket::new(Domain::IPV6, Type::RAW, raw).unwrap();
-                let to = self.server.address(Family::V6, 0).into();
-                socket
-                    .send_to(&udp.with_options().0[fairlead_lab::rig::ETHERNET..], &to)
-                    .unwrap();
-            });
+            send_raw(client, self.server.ip(Family::V6), &[udp.with_options()]);
         };
         self.assert_nothing_arrives(Family::V6, with_options);
         let before = self.server.server().datagrams();
@@ -167,6 +165,50 @@ impl Scene<'_> {
         wait_until("the friend's packet to arrive", || {
             self.server.server().datagrams() > before
         });
+    }
+
+    /// Conntrack reassembles what enters by a device without our programs. The IPv6 fragments that
+    /// the node then makes do not say that they arrived anywhere, just like its own.
+    fn by_being_cut_up_by_the_node(&self) {
+        const MAC: &str = "02:00:00:00:00:99";
+        let (node, side) = (self.lab.node(0), Namespace::create());
+        node.nft("table inet firewall { chain forward { type filter hook forward priority 0; ct state invalid drop; }; }");
+        node.configure(&format!(
+            "link add bare index 900 address {MAC} type veth peer name bare netns {}
+             link set bare addrgenmode none up",
+            side.path().display()
+        ));
+        side.configure("link set bare up\naddress add fd00:99::1 dev bare nodad");
+        for family in Family::BOTH {
+            let target = self.target(family);
+            side.configure(&format!(
+                "route add {ip} dev bare\nneighbour add {ip} lladdr {MAC} dev bare",
+                ip = target.ip()
+            ));
+            let send_as = |client: &Pod, id| {
+                let from = client.address(family, 4002);
+                let whole = Frame::with_payload(from, target, Segment::Udp, &[0; 4000]);
+                let mut pieces = whole.fragments(id, 1200);
+                if family == Family::V6 {
+                    // With a longer header on the first, the kernel cannot reuse the pieces.
+                    pieces[0] = pieces[0].clone().with_extension(0, [0, 1, 4, 0, 0, 0, 0]);
+                }
+                send_raw(&side, target.ip(), &pieces);
+            };
+            let arrived = || self.server.server().datagrams();
+            let denied = || node.drops(DropReason::IngressPolicy);
+            let (arrived_before, denied_before) = (arrived(), denied());
+            send_as(&self.strangers[1], 1);
+            wait_until("a verdict", || {
+                denied() > denied_before || arrived() > arrived_before
+            });
+            assert_eq!(arrived(), arrived_before, "over {family}");
+            send_as(&self.friend, 2);
+            wait_until("the friend's datagram", || arrived() > arrived_before);
+            let own = node.connect(Protocol::Udp, target);
+            own.exchange(4000).unwrap();
+        }
+        node.nft("delete table inet firewall");
     }
 
     /// A `Deny` names pods, so it would miss one behind a node's address.

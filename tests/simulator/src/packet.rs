@@ -76,6 +76,10 @@ impl<const HOOK: usize> Packet for On<'_, HOOK> {
         self.0.is_from_node
     }
 
+    fn has_socket(&self) -> bool {
+        self.0.is_from_node
+    }
+
     fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool {
         self.read(offset, bytes_of_mut(into))
     }
