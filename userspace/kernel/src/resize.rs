@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, thread};
 
-use fairlead_abi::maps as names;
+use fairlead_abi::{Flow, FlowKey, maps as names};
 
 use crate::bpf::Map;
 use crate::datapath::{Loader, Programs};
@@ -16,7 +16,7 @@ use crate::error::{Doing, Error, Result};
 use crate::maps::{FlowTables, Maps};
 use crate::netlink::Netlink;
 use crate::pins::{self, Pins};
-use crate::{flows, hooks};
+use crate::{Table, flows, hooks};
 
 pub(crate) const TABLES: [&str; 4] = [
     names::FLOWS_V4,
@@ -180,82 +180,118 @@ impl<const N: usize> FlowTables<N> {
         Ok(())
     }
 
-    /// What `new` has already is more recent. Each entry is read again just before it is copied,
-    /// since the programs may have ended its flow after the batch was read.
     fn copy_to(&self, new: &Self) -> Result<()> {
-        let oldest = self.oldest_pending_that_fits(new.pending.capacity())?;
+        let oldest = self.oldest_pending_that_fits(&new.pending)?;
         for entry in self.pending.entries() {
             let (key, listed) = entry?;
-            if listed.last_seen.0 >= oldest
-                && let Some(half) = self.pending.get(&key)?
-            {
-                new.pending.insert_new(&key, &half)?;
+            if listed.last_seen.0 >= oldest {
+                copy(&key, &self.pending, &new.pending)?;
             }
         }
         for entry in self.confirmed.entries() {
             let (key, _) = entry?;
-            let Some(half) = self.confirmed.get(&key)? else {
-                continue;
-            };
-            match new.confirmed.insert_new(&key, &half) {
+            match copy(&key, &self.confirmed, &new.confirmed) {
                 // As the programs do with a flow that finds no room.
-                Err(Error::TableFull { .. }) => new.pending.insert_new(&key, &half)?,
+                Err(Error::TableFull { .. }) => copy(&key, &self.confirmed, &new.pending)?,
                 outcome => outcome?,
             }
         }
         Ok(())
     }
 
-    /// An LRU is mostly long-closed flows, which must not push handshakes out of a smaller one.
-    fn oldest_pending_that_fits(&self, capacity: u32) -> Result<u32> {
-        if capacity >= self.pending.capacity() {
-            return Ok(0);
-        }
+    /// An LRU is mostly long-closed flows, which must not push handshakes out of the new one.
+    fn oldest_pending_that_fits(&self, new: &Halves<N>) -> Result<u32> {
         let mut by_second = BTreeMap::<u32, u32>::new();
-        for entry in self.pending.entries() {
+        for entry in self.pending.entries().chain(new.entries()) {
             *by_second.entry(entry?.1.last_seen.0).or_default() += 1;
         }
         let mut kept = 0;
         let last = by_second.into_iter().rev().find(|(_, entries)| {
             kept += entries;
-            kept >= capacity / 2
+            kept >= new.capacity() / 2
         });
         Ok(last.map_or(0, |(second, _)| second))
     }
 }
 
+type Halves<const N: usize> = Table<FlowKey<N>, Flow<N>>;
+
+/// What `to` has already is more recent. The programs may remove the entry at any moment, and a
+/// copy that outlived it would later be taken for its flow's true state.
+fn copy<const N: usize>(key: &FlowKey<N>, from: &Halves<N>, to: &Halves<N>) -> Result<()> {
+    let Some(half) = from.get(key)? else {
+        return Ok(());
+    };
+    to.insert_new(key, &half)?;
+    if from.get(key)?.is_none() && to.get(key)? == Some(half) {
+        to.remove(key)?;
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+
     use bytemuck::Zeroable;
-    use fairlead_abi::{Flow, FlowKey, Port, V4, V6};
+    use fairlead_abi::{Port, Tick, V4, V6};
 
     use super::*;
     use crate::bpf::MapKind;
     use crate::scratch;
 
-    fn moves_everything<const N: usize>() {
-        let [old, new] = [8192, 16_384].map(|capacity| FlowTables::<N> {
+    fn tables<const N: usize>(capacity: u32) -> FlowTables<N> {
+        FlowTables {
             confirmed: scratch::table(MapKind::HASH, capacity),
-            pending: scratch::table(MapKind::HASH, capacity),
-        });
-        for port in 0..8000 {
-            let mut key = FlowKey::<N>::zeroed();
-            key.tuple.source_port = Port::new(port);
-            let table = if port < 5000 {
-                &old.confirmed
-            } else {
-                &old.pending
-            };
-            table.insert(&key, &Flow::zeroed()).unwrap();
+            pending: scratch::table(MapKind::LRU, capacity),
         }
+    }
+
+    /// A flow's port is also the second in which it was last seen.
+    fn fill<const N: usize>(table: &Halves<N>, ports: Range<u16>) {
+        for port in ports {
+            let (mut key, mut half) = (FlowKey::zeroed(), Flow::zeroed());
+            (key.tuple.source_port, half.last_seen) = (Port::new(port), Tick(port.into()));
+            table.insert(&key, &half).unwrap();
+        }
+    }
+
+    #[track_caller]
+    fn assert_holds<const N: usize>(table: &Halves<N>, ports: Range<u16>) {
+        let keys = table.entries().map(|entry| entry.unwrap().0);
+        let mut held: Vec<_> = keys.map(|it| it.tuple.source_port.number()).collect();
+        held.sort_unstable();
+        assert!(held.iter().copied().eq(ports), "{held:?}");
+    }
+
+    fn moves_everything<const N: usize>() {
+        let (old, new) = (tables::<N>(8192), tables(16_384));
+        fill(&old.confirmed, 0..5000);
+        fill(&old.pending, 5000..8000);
         old.move_to(&new).unwrap();
-        let counts = |it: FlowTables<N>| [it.confirmed, it.pending].map(|it| it.count().unwrap());
-        assert_eq!([counts(old), counts(new)], [[0, 0], [5000, 3000]]);
+        assert_holds(&new.confirmed, 0..5000);
+        assert_holds(&new.pending, 5000..8000);
+        assert_holds(&old.confirmed, 0..0);
+        assert_holds(&old.pending, 0..0);
     }
 
     #[test]
     fn moved_flows_are_in_the_new_tables_alone() {
         moves_everything::<V4>();
         moves_everything::<V6>();
+    }
+
+    fn spares_newer_flows<const N: usize>() {
+        let (old, new) = (tables::<N>(8192), tables(8192));
+        fill(&old.pending, 0..7000);
+        fill(&new.pending, 7000..9096);
+        old.move_to(&new).unwrap();
+        assert_holds(&new.pending, 5000..9096);
+    }
+
+    #[test]
+    fn old_pending_flows_push_out_no_newer_ones() {
+        spares_newer_flows::<V4>();
+        spares_newer_flows::<V6>();
     }
 }
