@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
-use fairlead_abi::{ChoiceFlags, Counter, Protocol};
+use fairlead_abi::{ChoiceFlags, Counter, DropReason, Protocol};
 use fairlead_lab::Family;
-use fairlead_lab::rig::{At, Frame, Reading, Rig, Segment, outside_ip, remote_pod_ip};
+use fairlead_lab::rig::{At, Frame, Reading, Rig, Segment, outside_ip, pod_ip, remote_pod_ip};
 
 use super::{at, check_all, frontend};
 
@@ -13,6 +13,7 @@ fn fragments_stay_together() {
     check_all(&[
         later_fragments_follow_the_first,
         a_fragment_may_overtake_a_first_that_is_queued_again,
+        a_later_tcp_fragment_opens_nothing,
     ]);
 }
 
@@ -35,6 +36,19 @@ fn a_fragment_may_overtake_a_first_that_is_queued_again(rig: &Rig, family: Famil
     let [fourth, second, first, third] =
         [3, 1, 0, 2].map(|index| rig.forward(At::Xdp, &datagram.pieces[index]));
     datagram.assert_arrives_as([first, second, third, fourth]);
+}
+
+/// It does not tell whether its segment is a SYN.
+fn a_later_tcp_fragment_opens_nothing(rig: &Rig, family: Family) {
+    let (from, to) = (at(pod_ip(family, 0), 45_000), at(outside_ip(family), 80));
+    let pieces = Frame::with_payload(from, to, Segment::SYN, &[0; 3000]).fragments(3, 1200);
+    for index in [2, 0] {
+        rig.receive(At::FromPod(0), &pieces[index]);
+    }
+    assert_eq!(rig.refusal(At::FromPod(0), &pieces[1]), DropReason::NoFlow);
+    for piece in &pieces {
+        rig.forward(At::FromPod(0), piece);
+    }
 }
 
 struct Datagram {

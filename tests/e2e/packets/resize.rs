@@ -1,5 +1,6 @@
 //! Half way through a resize, a flow's two directions meet hooks that write different tables.
 
+use fairlead_abi::maps::programs;
 use fairlead_abi::{ChoiceFlags, Protocol, Timeouts};
 use fairlead_kernel::{Programs, flows};
 use fairlead_lab::rig::{At, Rig, Segment, pod_ip, remote_pod_ip};
@@ -10,6 +11,10 @@ use super::{MAX_FLOWS, at, frontend, reversed};
 #[test]
 fn hooks_agree_while_flows_move() {
     Rig::mid_resize(1, MAX_FLOWS, |rig, [old, new]| {
+        // They load on first use, which on a slow machine would let a flow expire.
+        for name in [programs::FROM_POD, programs::FROM_NETWORK] {
+            assert_ne!(old.id(name).unwrap(), new.id(name).unwrap());
+        }
         for family in Family::BOTH {
             an_expired_flows_port_serves_the_next(rig, family, 40_000, [&old, &new]);
             an_expired_flows_port_serves_the_next(rig, family, 40_001, [&new, &old]);

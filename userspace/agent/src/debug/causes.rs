@@ -31,7 +31,7 @@ pub const fn of(reason: DropReason) -> (&'static str, &'static str) {
         ),
         DropReason::NoSuchPod => (
             "the address is in this node's pod range, but no pod holds it, or a route leads it to another pod's veth",
-            "look the address up afresh; if an EndpointSlice lists it, that slice is out of date",
+            "look the address up afresh; if an EndpointSlice lists it, that slice is out of date; if a pod has it, check the node's routes",
         ),
         DropReason::SourceRange => (
             "the source is outside the Service's loadBalancerSourceRanges",
