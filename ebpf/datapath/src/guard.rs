@@ -3,15 +3,16 @@
 use fairlead_abi::{DropReason, Exit, IfIndex, Port, Protocol, RangeFlags, V6};
 
 use crate::wire::{self, icmp6};
-use crate::work::{Headers, Notes, Step, Traits, ensure};
+use crate::work::{Headers, Notes, Step, ensure};
 use crate::{Hook, Outcome, Packet, Tables, Work, route};
 
 /// Whether a packet has the node's rights. IPv6 fragments that the stack makes of a forwarded
 /// packet do not say that it arrived anywhere, but unlike the node's own they have no socket.
 #[inline(always)]
 pub fn is_from_node<const N: usize, P: Packet>(packet: &P, headers: &Headers<N>) -> bool {
-    let is_fragment = (headers.traits).has(Traits::FIRST_FRAGMENT | Traits::LATER_FRAGMENT);
-    packet.is_from_node() && (N != V6 || !is_fragment || packet.has_socket())
+    // A fragment may be the only one, and then has nothing but its header to show for it.
+    let is_plain = headers.transport_offset == P::LINK_BYTES + wire::ip_bytes::<N>();
+    packet.is_from_node() && (N != V6 || is_plain || packet.has_socket())
 }
 
 /// Checks the addresses of a packet that has no flow.

@@ -178,6 +178,9 @@ impl Scene<'_> {
              link set bare addrgenmode none up",
             side.path().display()
         ));
+        for device in ["all", "bare"] {
+            node.sysctl(&format!("ipv4/conf/{device}/rp_filter"), "0");
+        }
         side.configure("link set bare up\naddress add fd00:99::1 dev bare nodad");
         for family in Family::BOTH {
             let target = self.target(family);
@@ -185,26 +188,29 @@ impl Scene<'_> {
                 "route add {ip} dev bare\nneighbour add {ip} lladdr {MAC} dev bare",
                 ip = target.ip()
             ));
-            let send_as = |client: &Pod, id| {
-                let from = client.address(family, 4002);
-                let whole = Frame::with_payload(from, target, Segment::Udp, &[0; 4000]);
-                let mut pieces = whole.fragments(id, 1200);
-                if family == Family::V6 {
-                    // With a longer header on the first, the kernel cannot reuse the pieces.
-                    pieces[0] = pieces[0].clone().with_extension(0, [0, 1, 4, 0, 0, 0, 0]);
-                }
-                send_raw(&side, target.ip(), &pieces);
-            };
-            let arrived = || self.server.server().datagrams();
-            let denied = || node.drops(DropReason::IngressPolicy);
-            let (arrived_before, denied_before) = (arrived(), denied());
-            send_as(&self.strangers[1], 1);
-            wait_until("a verdict", || {
-                denied() > denied_before || arrived() > arrived_before
-            });
-            assert_eq!(arrived(), arrived_before, "over {family}");
-            send_as(&self.friend, 2);
-            wait_until("the friend's datagram", || arrived() > arrived_before);
+            // The node passes the small one on in one piece, with a fragment header.
+            for (id, length, size) in [(1, 4000, 1200), (3, 1000, 504)] {
+                let send_as = |client: &Pod, id| {
+                    let (from, payload) = (client.address(family, 4002), vec![0; length]);
+                    let whole = Frame::with_payload(from, target, Segment::Udp, &payload);
+                    let mut pieces = whole.fragments(id, size);
+                    if family == Family::V6 {
+                        // With a longer header on the first, the kernel cannot reuse the pieces.
+                        pieces[0] = pieces[0].clone().with_extension(0, [0, 1, 4, 0, 0, 0, 0]);
+                    }
+                    send_raw(&side, target.ip(), &pieces);
+                };
+                let arrived = || self.server.server().datagrams();
+                let denied = || node.drops(DropReason::IngressPolicy);
+                let (arrived_before, denied_before) = (arrived(), denied());
+                send_as(&self.strangers[1], id);
+                wait_until("a verdict", || {
+                    denied() > denied_before || arrived() > arrived_before
+                });
+                assert_eq!(arrived(), arrived_before, "{length} bytes over {family}");
+                send_as(&self.friend, id + 1);
+                wait_until("the friend's datagram", || arrived() > arrived_before);
+            }
             let own = node.connect(Protocol::Udp, target);
             own.exchange(4000).unwrap();
         }
