@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, thread};
 
-use fairlead_abi::{Flow, FlowKey, maps as names};
+use fairlead_abi::{Flow, FlowKey, FlowState, maps as names};
 
 use crate::bpf::Map;
 use crate::datapath::{Loader, Programs};
@@ -184,7 +184,10 @@ impl<const N: usize> FlowTables<N> {
         let oldest = self.oldest_pending_that_fits(&new.pending)?;
         for entry in self.pending.entries() {
             let (key, listed) = entry?;
-            if listed.last_seen.0 >= oldest {
+            // An established flow is here if it found no room among the others.
+            let is_established =
+                matches!(listed.state, FlowState::CONFIRMED | FlowState::HALF_CLOSED);
+            if is_established || listed.last_seen.0 >= oldest {
                 copy(&key, &self.pending, &new.pending)?;
             }
         }
@@ -287,6 +290,23 @@ mod tests {
         fill(&new.pending, 7000..9096);
         old.move_to(&new).unwrap();
         assert_holds(&new.pending, 5000..9096);
+    }
+
+    fn keeps_established_flows<const N: usize>() {
+        let (old, new) = (tables::<N>(8192), tables(8192));
+        fill(&old.pending, 1..6000);
+        let (key, mut idle) = (FlowKey::zeroed(), Flow::zeroed());
+        idle.state = FlowState::CONFIRMED;
+        old.pending.insert(&key, &idle).unwrap();
+        old.move_to(&new).unwrap();
+        assert_eq!(new.pending.get(&key).unwrap(), Some(idle));
+        assert_eq!(new.pending.count().unwrap(), 4096 + 1);
+    }
+
+    #[test]
+    fn an_established_flow_in_the_pending_table_moves_at_any_age() {
+        keeps_established_flows::<V4>();
+        keeps_established_flows::<V6>();
     }
 
     #[test]
