@@ -56,11 +56,13 @@ impl Cluster {
         servers.extend(lab.nodes().iter().map(|node| node.serve(POD_PORT)));
         servers.extend(pods.iter().map(|pod| on_port(pod, SECOND_PORT)));
         servers.extend(BALANCER_PORTS.map(|port| on_port(lab.outside(), port)));
-        Self {
+        let cluster = Self {
             _servers: servers,
             pods,
             lab,
-        }
+        };
+        cluster.remind_kube_proxy_of_zones();
+        cluster
     }
 
     pub fn lab(&self) -> &Lab {
@@ -125,6 +127,20 @@ impl Cluster {
                 node.restart_agent(&flags);
             }
         });
+        self.remind_kube_proxy_of_zones();
+    }
+
+    /// A starting kube-proxy 1.34 can read its Node before its proxier listens, and then has no
+    /// zone until the label changes. So the label goes and comes back once it serves.
+    fn remind_kube_proxy_of_zones(&self) {
+        if !self.is_kube_proxy() {
+            return;
+        }
+        self.settle();
+        for node in self.lab.nodes() {
+            self.set_zones(&[(node.name().to_owned(), String::new())].into());
+            self.lab.apply_object(&node.object());
+        }
     }
 
     /// Gives a scenario its addresses. Nothing is applied yet.
