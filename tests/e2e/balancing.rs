@@ -73,6 +73,10 @@ impl Cluster {
         let service = self.lab.service(name).exposed().backends(backends);
         self.lab.apply_service(&service);
         self.wait_for_backends(&service, backends);
+        // The load balancer's address comes with the status, in a later write.
+        for (protocol, to) in self.frontends(&service) {
+            self.client.reach(protocol, to);
+        }
         service
     }
 

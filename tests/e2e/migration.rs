@@ -76,7 +76,8 @@ fn no_open_connection_breaks() {
     for service in &services {
         lab.apply_service(service);
         for family in Family::BOTH {
-            client.reach(Protocol::Tcp, service.cluster_ip(family));
+            // This address is the last to be written.
+            client.reach(Protocol::Tcp, service.load_balancer_ip(family));
             let node_port = node.address(family, service.node_port());
             for to in [
                 service.cluster_ip(family),

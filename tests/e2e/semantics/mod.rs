@@ -80,11 +80,13 @@ impl<'a> Cast<'a> {
             .apply_service(&self.service.clone().backends(backends));
     }
 
-    /// Waits until new flows go to this backend alone.
+    /// Waits until new flows go to this backend alone, on every path: a load balancer's address
+    /// comes with the Service's status, in a later write than the others.
     fn wait_for(&self, backend: &str) {
-        for (family, protocol) in self.lab.variants() {
-            self.client
-                .wait_for_backends(protocol, self.service.cluster_ip(family), &[backend]);
+        for (client, to) in self.paths() {
+            for protocol in Protocol::BOTH {
+                client.wait_for_backends(protocol, to, &[backend]);
+            }
         }
     }
 
