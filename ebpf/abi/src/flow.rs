@@ -152,6 +152,7 @@ pub struct Flow<const N: usize> {
     pub twin_exit: Exit,
     pub reserved: u8,
     pub twin_device: IfIndex,
+    /// TCP's initial sequence number. A UDP client's half holds a [`Stay`](crate::Stay) here, or 0.
     pub sequence: u32,
 }
 family_pod!(Flow, |n| 8 * n + 48);

@@ -36,7 +36,7 @@ pub use policy::{
 pub use service::{
     Action, Affinity, AffinityKey, Backend, BackendKey, BackendSetId, Choice, ChoiceFlags, Client,
     Frontend, FrontendFlags, FrontendKey, Member, MemberFlags, MemberKey, Scope, ServicePortId,
-    SourceRangeKey,
+    SourceRangeKey, Stay,
 };
 
 /// The version of the layouts in this crate.

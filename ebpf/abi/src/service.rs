@@ -152,8 +152,36 @@ flags! {
 pub struct Member {
     pub flags: MemberFlags,
     /// Takes a new value whenever the backend joins a list after being in none, so that it does
-    /// not get its former clients back.
+    /// not get its former clients back. The lower half changes only with a new [`Stay`].
     pub tenure: u32,
+}
+
+impl Member {
+    /// The tenure with which a backend that has been serving all along rejoins a list.
+    #[inline(always)]
+    pub const fn next_tenure(&self) -> u32 {
+        self.tenure.wrapping_add(1 << 16)
+    }
+}
+
+number! {
+    /// One unbroken time for which a backend is a [`Member`]: 16 bits of the Service port, and 16
+    /// of the tenure. By it a UDP flow finds out that its backend was away while it was silent.
+    Stay(u32) {}
+}
+
+impl Stay {
+    /// The upper half is never 0, so a flow that holds no stay has none that can end.
+    #[inline(always)]
+    pub const fn of(member: &Member, port: ServicePortId) -> Self {
+        Self((port.0 as u32 | 1) << 16 | member.tenure & 0xffff)
+    }
+
+    /// A frontend that passes to another Service port keeps the flows whose backends serve there.
+    #[inline(always)]
+    pub const fn has_ended(self, current: Self) -> bool {
+        self.0 != current.0 && self.0 >> 16 == current.0 >> 16
+    }
 }
 
 /// A key of the source-ranges trie.
@@ -193,3 +221,28 @@ sizes!(
     AffinityKey = 24,
     Affinity = 28,
 );
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stay(port: u64, tenure: u32) -> Stay {
+        let flags = MemberFlags::NONE;
+        Stay::of(&Member { flags, tenure }, ServicePortId(port))
+    }
+
+    #[test]
+    fn a_stay_ends_only_with_a_new_one_at_the_same_port() {
+        assert!(stay(8, 1).has_ended(stay(8, 2)));
+        assert!(!stay(8, 1).has_ended(stay(8, 1)));
+        assert!(!stay(8, 1).has_ended(stay(16, 2)));
+    }
+
+    /// Such flows are pinned by earlier releases, or rebuilt from their twins.
+    #[test]
+    fn a_flow_without_a_stay_goes_on() {
+        for port in [0, 1, 1 << 16, u64::MAX] {
+            assert!(!Stay(0).has_ended(stay(port, 7)));
+        }
+    }
+}

@@ -3,7 +3,7 @@
 use fairlead_abi::{
     Action, Addr, Affinity, AffinityKey, Backend, BackendKey, Choice, ChoiceFlags, Client,
     DeviceFlags, DropReason, Flow, FlowFlags, FlowKey, FrontendFlags, FrontendKey, LocalFlags,
-    Member, MemberFlags, MemberKey, Port, Protocol, RangeFlags, Scope, Side, SourceRangeKey,
+    Member, MemberFlags, MemberKey, Port, Protocol, RangeFlags, Scope, Side, SourceRangeKey, Stay,
 };
 
 use crate::tables::{
@@ -143,6 +143,9 @@ pub fn balance<const N: usize, P: Packet, T: Tables>(
     if sticky {
         remember(tables, work);
     }
+    if work.own.key.protocol == Protocol::UDP {
+        note_stay(tables, work);
+    }
 
     let flow = &mut work.own.flow;
     aim(flow, &work.backend);
@@ -246,6 +249,15 @@ fn remember<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
     );
 }
 
+/// Writes the stay of `work.backend` into a UDP flow, if it is a member.
+#[inline(never)]
+fn note_stay<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
+    let port = work.frontend.service_port;
+    member(tables, work)
+        .map(|member| work.own.flow.sequence = Stay::of(member, port).0)
+        .is_some()
+}
+
 #[inline(always)]
 fn member<'t, const N: usize, T: Tables>(
     tables: &'t mut T,
@@ -259,8 +271,8 @@ fn member<'t, const N: usize, T: Tables>(
     tables.get(MEMBERS, &work.keys.member)
 }
 
-/// Whether a UDP flow must be decided again: its backend no longer serves, its frontend is gone,
-/// or it began before its frontend was there.
+/// Whether a UDP flow must be decided again: its backend has stopped serving, if only for a
+/// while, its frontend is gone, or it began before its frontend was there.
 #[inline(never)]
 pub fn is_stale<const N: usize, P: Packet, T: Tables>(
     packet: &mut P,
@@ -286,5 +298,6 @@ pub fn is_stale<const N: usize, P: Packet, T: Tables>(
             .get(BACKENDS, &only)
             .is_none_or(|backend| *backend != work.backend);
     }
-    member(tables, work).is_none()
+    let stay = Stay(work.own.flow.sequence);
+    !note_stay(tables, work) || stay.has_ended(Stay(work.own.flow.sequence))
 }

@@ -6,10 +6,10 @@ use std::thread;
 use std::time::Duration;
 
 use fairlead_lab::addresses::{nth, outside_subnet};
-use fairlead_lab::{Family, Host, Lab, in_parallel, wait_until};
+use fairlead_lab::{Family, Host, Lab, Pod, Protocol, in_parallel, wait_until};
 use serde_json::json;
 
-use super::Cast;
+use super::{Cast, all_answered_by};
 
 pub fn affinity_holds_until_the_backend_leaves(lab: &Lab) {
     let cast = Cast::new(lab).with_spec(json!({"sessionAffinity": "ClientIP"}));
@@ -73,8 +73,7 @@ pub fn affinity_holds_until_the_backend_leaves(lab: &Lab) {
         }
     }
 
-    // Whoever they had before, they now move to `remote`, and stay when `local` comes back.
-    for backend in both {
+    let move_to = |backend: &Pod| {
         cast.set_backends([backend]);
         // Each for itself: a client that had this backend anyway shows nothing about the other.
         for (family, protocol) in lab.variants() {
@@ -85,9 +84,21 @@ pub fn affinity_holds_until_the_backend_leaves(lab: &Lab) {
                 client.wait_for_backends(protocol, to, &[backend.name()]);
             }
         }
+    };
+    // Whoever they had before, they now move to `remote`, and stay when `local` comes back.
+    move_to(&cast.local);
+    // So do UDP flows that say nothing while it is away.
+    let mut silent = Vec::new();
+    for client in clients {
+        let all = Family::BOTH.into_iter().flat_map(frontends);
+        silent.extend(all.map(|to| client.connect(Protocol::Udp, to)));
     }
+    all_answered_by(&silent, "local");
+    all_answered_by(&silent, "local");
+    move_to(&cast.remote);
     cast.set_backends(both);
     wait_until_both_serve(110);
+    all_answered_by(&silent, "remote");
     for (family, protocol) in lab.variants() {
         for client in clients {
             assert_eq!(sole_backend(client, protocol, family), "remote");

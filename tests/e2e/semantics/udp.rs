@@ -56,6 +56,18 @@ pub fn a_udp_flow_stays_with_a_draining_backend(lab: &Lab) {
     ]);
     cast.wait_for("local");
     all_answered_by(&sockets, "remote");
+
+    // It stays when the backend is ready again. One that comes and goes has the flow checked.
+    let visitor = lab.node(1).pod(&format!("{}/visitor", cast.service.name()));
+    let all = [&cast.remote, &cast.local, &visitor];
+    for backends in [&all[..], &all[..2]] {
+        cast.set_backends(backends.iter().copied());
+        let names = Vec::from_iter(backends.iter().map(|pod| pod.name()));
+        for to in Family::BOTH.map(|family| cast.service.cluster_ip(family)) {
+            cast.client.wait_for_backends(Protocol::Udp, to, &names);
+        }
+    }
+    all_answered_by(&sockets, "remote");
 }
 
 /// Senders that never pause, and never read, begin before there is anyone to deliver to.

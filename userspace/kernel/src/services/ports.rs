@@ -70,7 +70,11 @@ impl Ports {
                     flags: old.flags | flags,
                     ..old
                 },
-                _ => {
+                Some(old) => Member {
+                    flags,
+                    tenure: old.next_tenure(),
+                },
+                None => {
                     self.last_tenure = self.last_tenure.wrapping_add(1);
                     let tenure = self.last_tenure;
                     Member { flags, tenure }
