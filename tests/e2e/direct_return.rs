@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use fairlead_abi::Counter;
 use fairlead_lab::{
     Endpoint, Family, Host, Lab, Node, POD_PORT, Protocol, Service, deadline, eventually,
+    wait_until,
 };
 use serde_json::json;
 
@@ -91,11 +92,16 @@ fn replies_skip_the_first_node(lab: &Lab, family: Family, service: &Service) {
     ] {
         for protocol in Protocol::BOTH {
             outside.reach(protocol, to);
-            let connection = outside.connect(protocol, to);
-            assert_eq!(
-                connection.greet().unwrap().source,
-                connection.local_address()
-            );
+            // A port that has just served another frontend of this backend has to move.
+            wait_until("the backend to see the client's own port", || {
+                let connection = outside.connect(protocol, to);
+                let (seen, own) = (
+                    connection.greet().unwrap().source,
+                    connection.local_address(),
+                );
+                assert_eq!(seen.ip(), own.ip());
+                seen.port() == own.port()
+            });
         }
         // The echo is as long as the request, and only one of them may pass the first node.
         let connection = outside.connect(Protocol::Udp, to);

@@ -187,11 +187,15 @@ impl Scene<'_> {
         let (node, to) = (lab.node(0), server.address(Family::V4, POD_PORT));
         let assert_audits = || {
             wait_until_open(lab, stranger, server);
-            let before = node.counter(Counter::PolicyAudited);
-            friend.request(Protocol::Udp, to);
-            assert_eq!(node.counter(Counter::PolicyAudited), before);
-            stranger.request(Protocol::Udp, to);
-            assert_eq!(node.counter(Counter::PolicyAudited), before + 1);
+            // A reused port, or a retransmission of a connection that was cut, upsets a count.
+            wait_until("one audit for the stranger and none for the friend", || {
+                let audits = [friend, stranger].map(|client| {
+                    let before = node.counter(Counter::PolicyAudited);
+                    client.request(Protocol::Udp, to);
+                    node.counter(Counter::PolicyAudited) - before
+                });
+                audits == [0, 1]
+            });
         };
         for place in ["labels", "annotations"] {
             let mut audited = namespace("default", json!({}));

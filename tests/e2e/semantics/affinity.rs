@@ -85,9 +85,7 @@ pub fn affinity_holds_until_the_backend_leaves(lab: &Lab) {
             }
         }
     };
-    // Whoever they had before, they now move to `remote`, and stay when `local` comes back.
     move_to(&cast.local);
-    // So do UDP flows that say nothing while it is away.
     let mut silent = Vec::new();
     for client in clients {
         let all = Family::BOTH.into_iter().flat_map(frontends);
@@ -95,6 +93,8 @@ pub fn affinity_holds_until_the_backend_leaves(lab: &Lab) {
     }
     all_answered_by(&silent, "local");
     all_answered_by(&silent, "local");
+    // The clients move to `remote`, and stay when `local` comes back. So do their UDP flows that
+    // say nothing while it is away.
     move_to(&cast.remote);
     cast.set_backends(both);
     wait_until_both_serve(110);
@@ -117,9 +117,10 @@ pub fn affinity_expires(lab: &Lab) {
     in_parallel(lab.variants(), |(family, protocol)| {
         let to = cast.service.cluster_ip(family);
         let first = cast.client.reach(protocol, to).backend;
-        // Time passing is what is being tested. Each round has an even chance.
+        // Time passing is what is being tested. The timer counts whole seconds, so only two of
+        // them give each round an even chance.
         let moved = (0..30).any(|_| {
-            thread::sleep(Duration::from_millis(1300));
+            thread::sleep(Duration::from_millis(2100));
             cast.client.request(protocol, to).backend != first
         });
         assert!(moved, "{family} {protocol} stayed with {first}");

@@ -49,6 +49,8 @@ pub fn a_udp_flow_stays_with_a_draining_backend(lab: &Lab) {
     cast.set_backends([&cast.remote]);
     cast.wait_for("remote");
     let sockets = cast.connect_all(Protocol::Udp);
+    // The second exchange gives the flows the longer timeout.
+    all_answered_by(&sockets, "remote");
     all_answered_by(&sockets, "remote");
     cast.set_backends([
         Endpoint::from(&cast.remote).draining(),
@@ -57,7 +59,7 @@ pub fn a_udp_flow_stays_with_a_draining_backend(lab: &Lab) {
     cast.wait_for("local");
     all_answered_by(&sockets, "remote");
 
-    // It stays when the backend is ready again. One that comes and goes has the flow checked.
+    // It stays when the backend is ready again. Removing another one has the flow checked.
     let visitor = lab.node(1).pod(&format!("{}/visitor", cast.service.name()));
     let all = [&cast.remote, &cast.local, &visitor];
     for backends in [&all[..], &all[..2]] {
