@@ -157,7 +157,8 @@ pub struct Member {
 }
 
 impl Member {
-    /// The tenure with which a backend that has been serving all along rejoins a list.
+    /// The tenure with which a backend that has been serving all along rejoins a list. It ends
+    /// affinity and keeps the [`Stay`].
     #[inline(always)]
     pub const fn next_tenure(&self) -> u32 {
         self.tenure.wrapping_add(1 << 16)
@@ -165,13 +166,13 @@ impl Member {
 }
 
 number! {
-    /// One unbroken time for which a backend is a [`Member`]: 16 bits of the Service port, and 16
-    /// of the tenure. By it a UDP flow finds out that its backend was away while it was silent.
+    /// One unbroken time for which a backend is a [`Member`]: part of the Service port's id,
+    /// then half of the tenure. By it a silent UDP flow finds out that its backend was away.
     Stay(u32) {}
 }
 
 impl Stay {
-    /// The upper half is never 0, so a flow that holds no stay has none that can end.
+    /// The upper half is never 0, so `Stay(0)` never ends.
     #[inline(always)]
     pub const fn of(member: &Member, port: ServicePortId) -> Self {
         Self((port.0 as u32 | 1) << 16 | member.tenure & 0xffff)
