@@ -140,11 +140,8 @@ pub fn balance<const N: usize, P: Packet, T: Tables>(
         let backend = tables.get(BACKENDS, &BackendKey { set, slot });
         work.backend = *backend.ok_or(Outcome::Drop(DropReason::MissingBackend))?;
     }
-    if sticky {
+    if sticky || work.own.key.protocol == Protocol::UDP {
         remember(tables, work);
-    }
-    if work.own.key.protocol == Protocol::UDP {
-        note_stay(tables, work);
     }
 
     let flow = &mut work.own.flow;
@@ -231,14 +228,21 @@ fn recall<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool
             .is_some_and(|member| member.flags.has(list) && member.tenure == tenure)
 }
 
+/// Notes the chosen backend's membership, in a UDP flow and in the client's affinity.
 #[inline(never)]
 fn remember<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
-    let Some(tenure) = member(tables, work).map(|member| member.tenure) else {
+    let Some(&mut member) = member(tables, work) else {
         return;
     };
+    if work.own.key.protocol == Protocol::UDP {
+        work.own.flow.sequence = Stay::of(&member, work.frontend.service_port).0;
+    }
+    if work.frontend.affinity_seconds == 0 {
+        return;
+    }
     work.affinity = Affinity {
         backend: work.backend,
-        tenure,
+        tenure: member.tenure,
         last_connection: work.now,
     };
     tables.insert(
@@ -247,15 +251,6 @@ fn remember<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
         &work.affinity,
         Insert::OrReplace,
     );
-}
-
-/// Writes the stay of `work.backend` into a UDP flow, if it is a member.
-#[inline(never)]
-fn note_stay<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
-    let port = work.frontend.service_port;
-    member(tables, work)
-        .map(|member| work.own.flow.sequence = Stay::of(member, port).0)
-        .is_some()
 }
 
 #[inline(always)]
@@ -298,6 +293,12 @@ pub fn is_stale<const N: usize, P: Packet, T: Tables>(
             .get(BACKENDS, &only)
             .is_none_or(|backend| *backend != work.backend);
     }
-    let stay = Stay(work.own.flow.sequence);
-    !note_stay(tables, work) || stay.has_ended(Stay(work.own.flow.sequence))
+    let Some(member) = member(tables, work) else {
+        return true;
+    };
+    let held = Stay(work.own.flow.sequence);
+    let current = Stay::of(member, work.frontend.service_port);
+    // The flow may hold none yet, or one of the frontend's former Service port.
+    work.own.flow.sequence = current.0;
+    held.has_ended(current)
 }
