@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use fairlead_abi::Counter;
 use fairlead_lab::{
-    Endpoint, Family, Host, Lab, Node, POD_PORT, Protocol, Service, deadline, eventually,
-    wait_until,
+    Connection, Endpoint, Family, Host, Lab, Node, POD_PORT, Protocol, Service, deadline,
+    eventually,
 };
 use serde_json::json;
 
@@ -85,23 +85,19 @@ fn check(lab: &Lab, path: Counter, opt_in: impl Fn(Service) -> Service) {
 
 fn replies_skip_the_first_node(lab: &Lab, family: Family, service: &Service) {
     let (outside, first) = (lab.outside(), lab.node(0));
-    for to in [
+    let frontends = [
         service.load_balancer_ip(family),
         service.external_ip(family),
         first.address(family, service.node_port()),
-    ] {
+    ];
+    // Past the ephemeral ports: one that has just served another frontend would have to move.
+    for (to, port) in frontends.into_iter().zip(61_000..) {
         for protocol in Protocol::BOTH {
             outside.reach(protocol, to);
-            // A port that has just served another frontend of this backend has to move.
-            wait_until("the backend to see the client's own port", || {
-                let connection = outside.connect(protocol, to);
-                let (seen, own) = (
-                    connection.greet().unwrap().source,
-                    connection.local_address(),
-                );
-                assert_eq!(seen.ip(), own.ip());
-                seen.port() == own.port()
-            });
+            let from = outside.address(family, port);
+            let connection =
+                outside.enter(|| Connection::open(protocol, Some(from), to, deadline()));
+            assert_eq!(connection.unwrap().greet().unwrap().source, from);
         }
         // The echo is as long as the request, and only one of them may pass the first node.
         let connection = outside.connect(Protocol::Udp, to);
