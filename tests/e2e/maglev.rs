@@ -4,8 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
-use fairlead_abi::{Flow, FlowKey, Side};
-use fairlead_kernel::Table;
 use fairlead_lab::addresses::nth;
 use fairlead_lab::{Family, Lab, Pod, Service, wait_until};
 use serde_json::{Value, json};
@@ -45,24 +43,6 @@ fn show(lab: &Lab, service: &Service) -> Value {
 
 /// The backend that a new connection from each source port gets.
 fn choices(lab: &Lab, client: &Pod, to: SocketAddr) -> BTreeMap<u16, IpAddr> {
-    fn opening<const N: usize>(table: &Table<FlowKey<N>, Flow<N>>) -> BTreeMap<u16, IpAddr>
-    where
-        FlowKey<N>: bytemuck::Pod,
-        Flow<N>: bytemuck::Pod,
-    {
-        let asking = table
-            .entries()
-            .flatten()
-            .filter(|(key, _)| key.side == Side::POD);
-        asking
-            .map(|(key, flow)| {
-                (
-                    key.tuple.source_port.number(),
-                    flow.translated.destination.ip(),
-                )
-            })
-            .collect()
-    }
     let family = Family::of(to.ip());
     client.enter(|| {
         for port in SOURCE_PORTS {
@@ -76,11 +56,8 @@ fn choices(lab: &Lab, client: &Pod, to: SocketAddr) -> BTreeMap<u16, IpAddr> {
             );
         }
     });
-    let maps = lab.node(0).maps();
-    let choices = match family {
-        Family::V4 => opening(&maps.flows_v4.pending),
-        Family::V6 => opening(&maps.flows_v6.pending),
-    };
+    let flows = lab.node(0).flows().into_iter().filter(|it| it.original.1 == to);
+    let choices = BTreeMap::from_iter(flows.map(|it| (it.original.0.port(), it.translated.1.ip())));
     assert_eq!(choices.len(), SOURCE_PORTS.len());
     choices
 }

@@ -132,7 +132,7 @@ fn flows_and_policy_outlive_a_resize(lab: &Lab, web: &Pod) {
 
     node.agent.kill();
     node.start_agent(&["--max-flows=20000"]);
-    assert_eq!(node.maps().max_flows(), 20_000);
+    assert_eq!(node.max_flows(), 20_000);
     for (connection, first) in &open {
         assert_eq!(connection.exchange(16).unwrap(), *first);
     }

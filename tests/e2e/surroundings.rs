@@ -127,7 +127,7 @@ fn masquerade_takes_the_source_that_the_node_would() {
         let servers = [&servers[..], &[router.ip(family)]].concat();
         let servers = Vec::from_iter(servers.iter().map(|&ip| SocketAddr::new(ip, POD_PORT)));
         let _server = Server::start(router, "router", &servers);
-        let table = node.maps().route_sources.expect("a table of sources");
+        let table = node.maps().route_sources;
         fairlead_lab::wait_until("the agent to follow the routes", || {
             table.count().unwrap() == 8
         });

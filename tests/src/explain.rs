@@ -48,20 +48,8 @@ impl Node {
                 .map(|&it| format!("{it:?} {:?}", maps.drops(it))),
         );
         side_effects.extend(maps.affinity.entries().map(|entry| format!("{entry:?}")));
-        for table in [&maps.flows_v4.confirmed, &maps.flows_v4.pending] {
-            side_effects.extend(
-                table
-                    .entries()
-                    .map(|entry| format!("{:?}", entry.map(|it| it.0))),
-            );
-        }
-        for table in [&maps.flows_v6.confirmed, &maps.flows_v6.pending] {
-            side_effects.extend(
-                table
-                    .entries()
-                    .map(|entry| format!("{:?}", entry.map(|it| it.0))),
-            );
-        }
+        let flows = crate::SeenFlow::all(&maps).into_iter();
+        side_effects.extend(flows.map(|it| format!("{:?} {:?}", it.protocol, it.original)));
         side_effects
     }
 }

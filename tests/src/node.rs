@@ -17,7 +17,7 @@ use crate::addresses::{self, cluster_range, comma_separated, pod_range};
 use crate::cni::Cni;
 use crate::objects::Store;
 use crate::wait::within;
-use crate::{Builder, Daemon, DataPlane, Family, Host, Pod, Sandbox, deadline, programs};
+use crate::{Builder, Daemon, DataPlane, Family, Host, Pod, Sandbox, SeenFlow, deadline, programs};
 
 const HEALTH_PORT: u16 = 10256;
 const METRICS_PORT: u16 = 10249;
@@ -330,10 +330,22 @@ impl Node {
             .expect("opening the pinned maps")
     }
 
+    #[track_caller]
+    pub fn flows(&self) -> Vec<SeenFlow> {
+        SeenFlow::all(&self.maps())
+    }
+
+    /// The size of the larger flow table.
+    #[track_caller]
+    pub fn max_flows(&self) -> u32 {
+        let sizes = self.maps().flow_sizes().expect("reading the flow tables");
+        sizes.v4.max(sizes.v6)
+    }
+
     /// Call it before the agent starts. It adopts a pinned map whatever its size, so a small one
     /// stands in for a full one.
     pub fn pin_frontends_map(&self, entries: u32) {
-        let directory = self.bpffs().join("maps/v1");
+        let directory = self.bpffs().join("maps/v2");
         (self.enter(|| fs::create_dir_all(&directory))).expect("making the pins' directory");
         self.run(&format!(
             "bpftool map create {}/frontends type hash key {} value {} entries {entries} name frontends flags 1",

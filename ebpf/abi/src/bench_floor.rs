@@ -4,7 +4,8 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::Port;
 
-pub const FLOOR_ENTRIES: usize = 262_144;
+/// The port of the backends that the floor selects.
+pub const BACKEND_PORT: u16 = 8080;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -25,14 +26,15 @@ pub struct Template {
     /// One less than the number of flows, which is a power of two.
     pub mask: u32,
     pub packet_number: u32,
-    pub is_ipv6: u64,
+    pub first_flow: u32,
+    pub is_ipv6: u32,
 }
 
 impl Template {
     /// Scatters the packets, so that flows are not visited in the order in which they lie in memory.
     #[inline(always)]
     pub const fn flow(&self) -> u32 {
-        self.packet_number.wrapping_mul(0x9e37_79b1) & self.mask
+        self.first_flow | self.packet_number.wrapping_mul(0x9e37_79b1) & self.mask
     }
 
     /// Puts the flow's number into the end of the source address and, beyond 16 bits, into the

@@ -30,10 +30,8 @@ slots! {
         TcForwarded = 1, "tc_forwarded";
         FlowsCreated = 2, "flows_created";
         FlowsConfirmed = 3, "flows_confirmed";
-        /// Packets of flows that stay evictable because the confirmed table is full.
+        /// Established flows that stay evictable, because `--max-flows` others are assured.
         ConfirmFailed = 4, "confirm_failed";
-        /// Evicted entries that were rebuilt from their reverse entries.
-        HalvesRebuilt = 5, "halves_rebuilt";
         /// UDP flows ended because their backend left or their frontend changed.
         StaleFlowsV4 = 6, "stale_flows_ipv4";
         StaleFlowsV6 = 7, "stale_flows_ipv6";

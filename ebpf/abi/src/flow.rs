@@ -1,9 +1,9 @@
-//! The flow table. A flow is two entries, one for each direction, and each can rebuild the other.
+//! A flow: one connection, with both of its directions.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::newtype::{family_pod, flags, number, sizes};
-use crate::{Addr, Address, Backend, FlowEpoch, Generation, IfIndex, Mac, Port, Protocol};
+use crate::{Addr, FlowEpoch, Generation, IfIndex, NextHopId, Port, Protocol, V4, V6};
 
 number! {
     /// Whole seconds of `CLOCK_MONOTONIC`.
@@ -51,8 +51,7 @@ number! {
     /// Where a packet comes from when it reaches a program. It is part of a flow's key, so that a
     /// packet from the network cannot use a pod's flow.
     Side(u8) {
-        /// The reverse entry of a flow whose replies do not come through this node. No packet
-        /// matches it.
+        /// The replies do not come through this node.
         NOWHERE = 0,
         /// Arriving from one of our pods.
         POD = 1,
@@ -100,21 +99,40 @@ impl Exit {
 
 number! {
     FlowState(u8) {
+        /// The slot holds no flow.
+        FREE = 0,
+        /// One CPU owns the slot, and is filling it or emptying it.
+        INSERTING = 1,
+        REMOVING = 2,
         /// Only the client has sent packets.
-        OPENING = 0,
+        OPENING = 3,
         /// The server has answered.
-        ANSWERED = 1,
-        /// The client has acknowledged that answer. Such flows live in the table that never evicts.
-        CONFIRMED = 2,
+        ANSWERED = 4,
+        /// The client has acknowledged that answer.
+        CONFIRMED = 5,
         /// One side has sent a FIN.
-        HALF_CLOSED = 3,
-        CLOSED = 4,
+        HALF_CLOSED = 6,
+        CLOSED = 7,
+    }
+}
+
+impl FlowState {
+    /// Whether the slot holds a flow that packets may use.
+    #[inline(always)]
+    pub const fn is_live(self) -> bool {
+        self.0 >= Self::OPENING.0
+    }
+
+    #[inline(always)]
+    pub const fn is_established(self) -> bool {
+        matches!(self, Self::CONFIRMED | Self::HALF_CLOSED)
     }
 }
 
 flags! {
+    /// What is decided when a flow opens.
     FlowFlags(u8) {
-        /// This entry is for the server's packets.
+        /// The packet is the server's. Only events and the programs' working copy have this.
         REPLY = 0,
         /// The destination is a frontend.
         SERVICE = 1,
@@ -122,10 +140,8 @@ flags! {
         SNAT_ON_EXIT = 2,
         /// The client is the node itself.
         FROM_NODE = 3,
-        /// A FIN was seen in this direction.
-        FINISHED = 4,
-        /// A SYN was seen in this direction, and `protocol_state` has its sequence number.
-        SYNCHRONIZED = 5,
+        /// One end is an address that the node routes through a pod.
+        THROUGH_POD = 4,
         /// Its packets have [`MASQUERADE_MARK`](crate::MASQUERADE_MARK) while in the stack.
         MARKED = 6,
         /// The destination is a frontend, but prerouting has not let the connection through to it.
@@ -133,32 +149,72 @@ flags! {
     }
 }
 
-/// A flow's cached next hop. It is looked up again in each second in which it is used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct NextHop {
-    /// Towards one of our pods this never changes, since the veth identifies the pod.
-    pub device: IfIndex,
-    pub destination_mac: Mac,
-    pub source_mac: Mac,
-    /// In the tables, a hash of the entry's key is added to it.
-    pub resolved_at: Tick,
+flags! {
+    /// What changes along with a flow's state.
+    StatusFlags(u8) {
+        CLIENT_FIN = 0,
+        SERVER_FIN = 1,
+        /// In the handshake, this end has sent its SYN. After it, this end's sequence numbers are
+        /// not known yet.
+        CLIENT_SYN = 2,
+        SERVER_SYN = 3,
+        /// The last packet was a SYN that the flow's state did not call for.
+        EXTRA_SYN = 4,
+        /// The flow has been established. It may have closed since.
+        CONFIRMED = 5,
+        /// The flow is never evicted, and counts against `--max-flows`, as conntrack's flag says.
+        ASSURED = 6,
+        /// The client is outside the cluster and has IPv6, so its whole /64 counts as one client.
+        BY_PREFIX = 7,
+    }
 }
 
-/// What a flow's entry keeps for the protocol in its key, like conntrack's `nf_conntrack_proto`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct ProtocolState(u32);
-
-impl ProtocolState {
+impl StatusFlags {
     #[inline(always)]
-    pub const fn tcp(initial_sequence: u32) -> Self {
-        Self(initial_sequence)
+    pub const fn fin(direction: Direction) -> Self {
+        Self(Self::CLIENT_FIN.0 << direction.index())
     }
 
     #[inline(always)]
-    pub const fn initial_sequence(self) -> u32 {
-        self.0
+    pub const fn syn(direction: Direction) -> Self {
+        Self(Self::CLIENT_SYN.0 << direction.index())
+    }
+}
+
+/// The part of a flow that changes by compare-and-swap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C, align(4))]
+pub struct FlowStatus {
+    pub state: FlowState,
+    pub flags: StatusFlags,
+    /// Changes whenever the slot loses its flow, so that a reader can tell.
+    pub version: u16,
+}
+
+/// What a flow keeps for its protocol, like conntrack's `nf_conntrack_proto`.
+///
+/// For TCP it is, for each direction, the upper half of the sequence number that the receiver
+/// expects. Until the handshake ends, the client's is instead a hash of its SYN's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct ProtocolState(pub u32);
+
+impl ProtocolState {
+    #[inline(always)]
+    pub const fn sequence(self, direction: Direction) -> u16 {
+        (self.0 >> (16 * direction.index())) as u16
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn with_sequence(self, direction: Direction, sequence: u16) -> Self {
+        let change = (self.sequence(direction) ^ sequence) as u32;
+        Self(self.0 ^ change << (16 * direction.index()))
+    }
+
+    #[inline(always)]
+    pub const fn hash_of_syn(sequence: u32) -> u16 {
+        (sequence ^ sequence >> 16) as u16
     }
 
     #[inline(always)]
@@ -172,51 +228,136 @@ impl ProtocolState {
     }
 }
 
-/// One direction of a flow. The `reverse_` fields are what it takes to rebuild the other.
+number! {
+    Direction(u32) {
+        /// From the client.
+        ORIGINAL = 0,
+        REPLY = 1,
+    }
+}
+
+impl Direction {
+    #[inline(always)]
+    pub const fn index(self) -> usize {
+        self.0 as usize & 1
+    }
+
+    #[inline(always)]
+    #[must_use]
+    pub const fn opposite(self) -> Self {
+        Self(self.0 ^ 1)
+    }
+}
+
+/// Where one direction's packets come from, and where they go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C, align(4))]
+pub struct Path {
+    pub side: Side,
+    pub exit: Exit,
+    pub next_hop: NextHopId,
+}
+
+/// One direction of a flow. Its packets are translated to the reverse of the other's tuple.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Half<const N: usize> {
+    /// As its packets arrive.
+    pub tuple: Tuple<N>,
+    pub path: Path,
+    /// The veth of the pod that they go to, which identifies that pod. For the node itself, the
+    /// device that its socket may be bound to.
+    pub device: IfIndex,
+    /// The last one under which this direction was known to be valid.
+    pub generation: Generation,
+}
+family_pod!(Half, |n| 8 * n + 16);
+
+impl<const N: usize> Half<N> {
+    #[inline(always)]
+    pub fn has_same_key(&self, other: &Self) -> bool {
+        self.tuple == other.tuple && self.path.side == other.path.side
+    }
+}
+
+/// A slot of the flow table. For IPv4 it is one cache line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Flow<const N: usize> {
-    pub translated: Tuple<N>,
-    pub next_hop: NextHop,
-    pub last_seen: Tick,
-    pub generation: Generation,
-    pub mtu: u16,
-    pub exit: Exit,
-    pub state: FlowState,
+    pub status: FlowStatus,
+    pub protocol: Protocol,
     pub flags: FlowFlags,
-    pub reverse_side: Side,
-    pub reverse_exit: Exit,
-    pub reserved: u8,
-    pub reverse_device: IfIndex,
+    pub reserved: u16,
+    /// In either direction.
+    pub last_seen: Tick,
     pub protocol_state: ProtocolState,
+    pub halves: [Half<N>; 2],
 }
-family_pod!(Flow, |n| 8 * n + 48);
+family_pod!(Flow, |n| 16 * n + 48);
 
 impl<const N: usize> Flow<N> {
     #[inline(always)]
-    pub const fn reverse_key(&self, protocol: Protocol) -> FlowKey<N> {
+    pub const fn half(&self, direction: Direction) -> &Half<N> {
+        &self.halves[direction.index()]
+    }
+
+    #[inline(always)]
+    pub const fn half_mut(&mut self, direction: Direction) -> &mut Half<N> {
+        &mut self.halves[direction.index()]
+    }
+
+    #[inline(always)]
+    pub const fn original(&self) -> &Half<N> {
+        self.half(Direction::ORIGINAL)
+    }
+
+    #[inline(always)]
+    pub const fn reply(&self) -> &Half<N> {
+        self.half(Direction::REPLY)
+    }
+
+    #[inline(always)]
+    pub const fn key(&self, direction: Direction) -> FlowKey<N> {
         FlowKey {
-            tuple: self.translated.reversed(),
-            protocol,
-            side: self.reverse_side,
+            tuple: self.half(direction).tuple,
+            protocol: self.protocol,
+            side: self.half(direction).path.side,
             reserved: 0,
         }
     }
 
-    /// The translated destination.
     #[inline(always)]
-    pub fn backend(&self) -> Backend {
-        Backend {
-            address: self.translated.destination.widen(),
-            port: self.translated.destination_port,
-            reserved: 0,
-        }
+    pub fn has_key(&self, direction: Direction, key: &FlowKey<N>) -> bool {
+        let half = self.half(direction);
+        half.tuple == key.tuple && half.path.side == key.side && self.protocol == key.protocol
     }
 
-    /// Whether the flow has timed out. A packet in either direction refreshes both entries.
+    /// Whether this direction's packets are translated to `tuple`.
     #[inline(always)]
-    pub const fn is_idle(&self, protocol: Protocol, timeouts: &Timeouts, now: Tick) -> bool {
-        now.since(self.last_seen) > timeouts.of(protocol, self.state)
+    pub fn translates(&self, direction: Direction, tuple: &Tuple<N>) -> bool {
+        self.half(direction.opposite()).tuple.reversed() == *tuple
+    }
+
+    #[inline(always)]
+    pub const fn is_assured(&self) -> bool {
+        self.status.flags.has(StatusFlags::ASSURED)
+    }
+
+    #[inline(always)]
+    pub fn has_snat(&self) -> bool {
+        self.original().tuple.source != self.reply().tuple.destination
+    }
+
+    /// With direct server return, the first node sees no replies.
+    #[inline(always)]
+    pub const fn is_one_way(&self) -> bool {
+        matches!(self.reply().path.side, Side::NOWHERE)
+    }
+
+    /// Whether the flow has timed out.
+    #[inline(always)]
+    pub const fn is_idle(&self, timeouts: &Timeouts, now: Tick) -> bool {
+        now.since(self.last_seen) > timeouts.of(self.protocol, self.status.state)
     }
 }
 
@@ -255,50 +396,4 @@ impl Timeouts {
     }
 }
 
-/// Identifies a fragmented datagram.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
-#[repr(C)]
-pub struct FragmentKey {
-    pub source: Address,
-    pub destination: Address,
-    pub id: u32,
-    /// IPv4 only: an IPv6 datagram is named without it.
-    pub protocol: Protocol,
-    pub side: Side,
-    /// 1 for the copies of its fragments that wait for prerouting's verdict.
-    pub copies: u16,
-}
-
-/// What a datagram's first fragment said, or how many fragments wait for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Fragment {
-    pub source_port: Port,
-    pub destination_port: Port,
-    pub protocol: Protocol,
-    /// Non-zero once the first fragment has come.
-    pub known: u8,
-    pub parked: u16,
-    pub seen: Tick,
-    /// The first fragment's, which is as long as any.
-    pub length: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
-#[repr(C)]
-pub struct ParkedKey {
-    pub datagram: FragmentKey,
-    pub index: u32,
-}
-
-/// The longest frame that can wait for its first fragment: a jumbo frame.
-pub const PARKED_BYTES: usize = 9216;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct ParkedFragment {
-    pub length: u64,
-    pub frame: [u8; PARKED_BYTES],
-}
-
-sizes!(FragmentKey = 40, Fragment = 16, ParkedKey = 44);
+sizes!(Flow<V4> = 64, Flow<V6> = 112);

@@ -12,8 +12,12 @@ pub mod bench_floor;
 mod counter;
 mod event;
 mod flow;
+pub mod flow_table;
+mod fragment;
+mod generation;
 pub mod maps;
 mod newtype;
+mod next_hop;
 mod node;
 mod policy;
 pub mod prerouting;
@@ -24,13 +28,17 @@ pub use address::{Addr, Address, Mac, Port, Protocol, V4, V6};
 pub use counter::{Counter, DropReason};
 pub use event::{Event, EventFlags};
 pub use flow::{
-    Exit, Flow, FlowFlags, FlowKey, FlowState, Fragment, FragmentKey, NextHop, PARKED_BYTES,
-    ParkedFragment, ParkedKey, ProtocolState, Side, Tick, Timeouts, Tuple,
+    Direction, Exit, Flow, FlowFlags, FlowKey, FlowState, FlowStatus, Half, Path, ProtocolState,
+    Side, StatusFlags, Tick, Timeouts, Tuple,
 };
+pub use flow_table::{Bucket, FlowTableHeader};
+pub use fragment::{Fragment, FragmentKey, PARKED_BYTES, ParkedFragment, ParkedKey};
+pub use generation::{Generation, Subject};
+pub use next_hop::{NEXT_HOP_SLOTS, NextHop, NextHopId};
 pub use node::{
-    DIRECT_RETURN_VNI, Device, DeviceFlags, FamilyAddresses, Generation, HANDLED_MARK, IfIndex,
+    DIRECT_RETURN_VNI, Device, DeviceFlags, FamilyAddresses, HANDLED_MARK, IfIndex,
     LOOPBACK_SOURCE, Local, LocalFlags, MASQUERADE_MARK, PodKey, RangeFlags, RangeKey, RouteSource,
-    RuleListId, SNAT_PORTS, Settings, SettingsFlags, Uplink,
+    RuleListId, Settings, SettingsFlags, Uplink,
 };
 pub use policy::{
     Origin, Peer, PeerKey, PeerSetId, PolicyVerdict, Revision, Rule, RuleAction, RuleFlags, RuleKey,
@@ -42,4 +50,4 @@ pub use service::{
 };
 
 /// The version of the layouts in this crate.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;

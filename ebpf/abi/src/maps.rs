@@ -11,12 +11,12 @@ use crate::*;
 /// Calls the macro `$expand` with every map. A row reads:
 ///
 /// ```text
-/// CONSTANT TableId name: Kind<Key, Value>, Size, Writer, Usage [, other NAME] [=> Handle];
+/// CONSTANT TableId name: Kind<Key, Value>, Size, Writer, Usage [, outer NAME] [=> Handle];
 /// ```
 ///
-/// - `other` names the second map that the programs read during a resize: see [`RESIZING`].
-/// - `Handle` is the type of the map's field in the kernel crate's `Maps`. An `OptionalTable` is
-///   missing among the pins of release 0.1, until an agent adds it.
+/// - A map with an `outer` starts small, and the agent replaces it as it grows to its `Size`. The
+///   programs find it through that array of maps, which is pinned beside it.
+/// - `Handle` is the type of the map's field in the kernel crate's `Maps`.
 ///
 /// `pinned` maps outlive upgrades. `per_build` maps are replaced together with the programs.
 #[macro_export]
@@ -27,17 +27,17 @@ macro_rules! with_maps {
                 /// The node's settings.
                 SETTINGS Settings settings: Array<u32, Settings>,
                     Fixed(1), Agent, Unreported => Table;
-                /// Open flows are evaluated again when this changes. The agent raises it after it
-                /// removes a pod or a member, adds or removes a UDP frontend, or changes
-                /// addresses, ranges or policy.
+                /// Indexed by `Subject`. The agent raises it after it removes a pod or a member,
+                /// adds or removes a UDP frontend, or changes addresses, ranges or policy, and
+                /// when the node's routes change.
                 GENERATION Generation generation: Array<u32, Generation>,
-                    Fixed(1), Agent, Unreported;
+                    Fixed(Subject::COUNT), Agent, Unreported;
                 /// The addresses of the node and of its pods.
                 LOCALS Locals locals: Hash<Address, Local>,
                     Fixed(1 << 14), Agent, Reported => Table;
                 /// The address of the pod behind a device.
                 PODS Pods pods: Hash<PodKey, Address>,
-                    Fixed(1 << 14), Agent, Unreported => OptionalTable;
+                    Fixed(1 << 14), Agent, Unreported => Table;
                 /// The node's devices that have our programs.
                 DEVICES Devices devices: Hash<IfIndex, Device>,
                     Fixed(1 << 13), Agent, Reported => Table;
@@ -46,40 +46,49 @@ macro_rules! with_maps {
                     Fixed(1 << 16), Agent, Reported => Table;
                 /// The source address that the node's routes prefer for a destination.
                 ROUTE_SOURCES RouteSources route_sources: LpmTrie<RangeKey, RouteSource>,
-                    Fixed(1 << 14), Agent, Unreported => OptionalTable;
+                    Fixed(1 << 14), Agent, Unreported => Table;
                 /// The addresses of Services and hostPorts.
                 FRONTENDS Frontends frontends: Hash<FrontendKey, Frontend>,
-                    Fixed(1 << 19), Agent, Reported => Table;
+                    Fixed(1 << 19), Agent, Reported, outer frontends_outer => Table;
                 /// The backend sets that frontends select from.
                 BACKENDS Backends backends: Hash<BackendKey, Backend>,
-                    Fixed(1 << 20), Agent, Reported => Table;
+                    Fixed(1 << 20), Agent, Reported, outer backends_outer => Table;
                 /// The backends that a UDP flow or a session affinity may keep using.
                 MEMBERS Members members: Hash<MemberKey, Member>,
-                    Fixed(1 << 18), Agent, Reported => Table;
+                    Fixed(1 << 18), Agent, Reported, outer members_outer => Table;
                 /// `loadBalancerSourceRanges`. The value is not read.
                 SOURCE_RANGES SourceRanges source_ranges: LpmTrie<SourceRangeKey, u32>,
                     Fixed(1 << 18), Agent, Reported => Table;
                 /// The rule lists of network policy.
                 RULES Rules rules: Hash<RuleKey, Rule>,
-                    Fixed(1 << 18), Agent, Reported => Table;
+                    Fixed(1 << 18), Agent, Reported, outer rules_outer => Table;
                 /// The address sets that rules match.
                 PEERS Peers peers: LpmTrie<PeerKey, Peer>,
                     Fixed(1 << 22), Agent, Reported => Table;
                 /// Each client's backend, for session affinity.
                 AFFINITY Affinity affinity: LruHash<AffinityKey, Affinity>,
                     Fixed(1 << 16), Programs, Reported => Table;
-                /// Confirmed IPv4 flows.
-                FLOWS_V4 FlowsV4 flows_v4: Hash<FlowKey<V4>, Flow<V4>>,
-                    ConfirmedFlows, Programs, Reported, other other_flows_v4;
-                /// Confirmed IPv6 flows.
-                FLOWS_V6 FlowsV6 flows_v6: Hash<FlowKey<V6>, Flow<V6>>,
-                    ConfirmedFlows, Programs, Reported, other other_flows_v6;
-                /// IPv4 flows that are opening or closed.
-                PENDING_V4 PendingV4 pending_v4: LruHash<FlowKey<V4>, Flow<V4>>,
-                    PendingFlows, Programs, Reported, other other_pending_v4;
-                /// IPv6 flows that are opening or closed.
-                PENDING_V6 PendingV6 pending_v6: LruHash<FlowKey<V6>, Flow<V6>>,
-                    PendingFlows, Programs, Reported, other other_pending_v6;
+                /// The flow table for IPv4: see [`flow_table`].
+                FLOWS_V4 FlowsV4 flows_v4: AlignedArray<u32, Flow<V4>>,
+                    FlowSlots, Programs, Unreported;
+                FLOW_INDEX_V4 FlowIndexV4 flow_index_v4: AlignedArray<u32, Bucket>,
+                    FlowBuckets, Programs, Unreported;
+                FLOW_COUNTS_V4 FlowCountsV4 flow_counts_v4: AlignedArray<u32, u32>,
+                    Fixed($crate::flow_table::counts::ALL), Programs, Unreported;
+                FLOW_TABLE_V4 FlowTableV4 flow_table_v4: AlignedArray<u32, FlowTableHeader>,
+                    Fixed(1), Programs, Unreported;
+                /// The flow table for IPv6: see [`flow_table`].
+                FLOWS_V6 FlowsV6 flows_v6: AlignedArray<u32, Flow<V6>>,
+                    FlowSlots, Programs, Unreported;
+                FLOW_INDEX_V6 FlowIndexV6 flow_index_v6: AlignedArray<u32, Bucket>,
+                    FlowBuckets, Programs, Unreported;
+                FLOW_COUNTS_V6 FlowCountsV6 flow_counts_v6: AlignedArray<u32, u32>,
+                    Fixed($crate::flow_table::counts::ALL), Programs, Unreported;
+                FLOW_TABLE_V6 FlowTableV6 flow_table_v6: AlignedArray<u32, FlowTableHeader>,
+                    Fixed(1), Programs, Unreported;
+                /// Indexed by `NextHopId`.
+                NEXT_HOPS NextHops next_hops: AlignedArray<u32, NextHop>,
+                    Fixed(NEXT_HOP_SLOTS), Programs, Unreported => Table;
                 /// The ports of each fragmented datagram.
                 FRAGMENTS Fragments fragments: LruHash<FragmentKey, Fragment>,
                     Fixed(1 << 13), Programs, Reported => Table;
@@ -89,7 +98,7 @@ macro_rules! with_maps {
                 /// The probes that prerouting accepted. The value is not read. Entries last
                 /// microseconds, but an LRU sets 128 aside for each CPU.
                 ACCEPTED Accepted accepted: LruHash<ProbeKey, u32>,
-                    Fixed(1 << 15), Programs, Unreported => OptionalTable;
+                    Fixed(1 << 15), Programs, Unreported => Table;
                 /// Indexed by `Counter`.
                 COUNTERS Counters counters: PerCpuArray<u32, u64>,
                     Fixed(64), Programs, Unreported => Table;
@@ -102,28 +111,44 @@ macro_rules! with_maps {
                 EVENTS Events events: RingBuf<(), Event>, Fixed(1 << 20), Programs, Unreported;
                 /// Events are sent until this time, so a listener that dies stops costing anything.
                 LISTENER Listener listener: Array<u32, Tick>, Fixed(1), Agent, Unreported;
+                /// A jiffy in the upper half, and the `Tick` that was read in it in the lower.
+                CLOCK Clock clock: Array<u32, u64>, Fixed(1), Programs, Unreported;
             }
         }
     };
 }
 
-/// The kernel's `enum bpf_map_type`. Hashes and tries are not preallocated.
+/// Hashes and tries are not preallocated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    Hash = 1,
-    Array = 2,
-    PerCpuArray = 6,
-    LruHash = 9,
-    LpmTrie = 11,
-    RingBuf = 27,
+    Hash,
+    Array,
+    /// An array with `BPF_F_MMAPABLE`, for which the kernel starts the elements on a page.
+    AlignedArray,
+    PerCpuArray,
+    LruHash,
+    LpmTrie,
+    RingBuf,
 }
 
 impl Kind {
+    /// The kernel's `enum bpf_map_type`.
+    pub const fn number(self) -> u32 {
+        match self {
+            Self::Hash => 1,
+            Self::Array | Self::AlignedArray => 2,
+            Self::PerCpuArray => 6,
+            Self::LruHash => 9,
+            Self::LpmTrie => 11,
+            Self::RingBuf => 27,
+        }
+    }
+
     /// As bpftool spells it.
     pub const fn label(self) -> &'static str {
         match self {
             Self::Hash => "hash",
-            Self::Array => "array",
+            Self::Array | Self::AlignedArray => "array",
             Self::PerCpuArray => "percpu_array",
             Self::LruHash => "lru_hash",
             Self::LpmTrie => "lpm_trie",
@@ -135,24 +160,63 @@ impl Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Size {
     Fixed(u32),
-    /// Follows `--max-flows`, by [`confirmed_entries`].
-    ConfirmedFlows,
-    /// Follows `--max-flows`, by [`pending_entries`].
-    PendingFlows,
+    /// These two follow `--max-flows`.
+    FlowSlots,
+    FlowBuckets,
 }
 
 impl Size {
     pub const fn entries(self, max_flows: u32) -> u32 {
         match self {
             Self::Fixed(entries) => entries,
-            Self::ConfirmedFlows => confirmed_entries(max_flows),
-            Self::PendingFlows => pending_entries(max_flows),
+            Self::FlowSlots => flow_table::slots(max_flows),
+            Self::FlowBuckets => flow_table::buckets(max_flows),
         }
     }
 
     /// The size in the object file. The loader overrides those that follow `--max-flows`.
     pub const fn declared(self) -> usize {
-        self.entries(4096) as usize
+        self.entries(0) as usize
+    }
+}
+
+/// The size with which a map that has an outer one starts.
+pub const FIRST_CAPACITY: u32 = 1 << 12;
+
+/// The maps of one family's flow table.
+#[derive(Clone, Copy, Debug)]
+pub struct FlowMaps {
+    pub flows: TableId,
+    pub index: TableId,
+    pub counts: TableId,
+    pub header: TableId,
+}
+
+impl FlowMaps {
+    #[inline(always)]
+    pub const fn of<const N: usize>() -> Self {
+        use TableId::*;
+        let [flows, index, counts, header] = if N == V4 {
+            [FlowsV4, FlowIndexV4, FlowCountsV4, FlowTableV4]
+        } else {
+            [FlowsV6, FlowIndexV6, FlowCountsV6, FlowTableV6]
+        };
+        Self {
+            flows,
+            index,
+            counts,
+            header,
+        }
+    }
+
+    pub const fn all(self) -> [TableId; 4] {
+        [self.flows, self.index, self.counts, self.header]
+    }
+}
+
+impl TableId {
+    pub const fn spec(self) -> &'static Spec {
+        &SPECS[self as usize]
     }
 }
 
@@ -181,8 +245,8 @@ pub struct Spec {
     pub size: Size,
     pub writer: Writer,
     pub usage: Usage,
-    /// For a map that can be resized: see [`RESIZING`].
-    pub other: Option<&'static str>,
+    /// The array of maps through which the programs find this one, if it grows.
+    pub outer: Option<&'static str>,
 }
 
 /// Names a map, with the types of its keys and values.
@@ -202,7 +266,7 @@ impl<K, V> Table<K, V> {
     }
 
     pub const fn spec(&self) -> &'static Spec {
-        &SPECS[self.0 as usize]
+        self.0.spec()
     }
 
     pub const fn name(&self) -> &'static str {
@@ -213,7 +277,7 @@ impl<K, V> Table<K, V> {
 macro_rules! define {
     ($($section:ident {$(
         $(#[$doc:meta])* $constant:ident $id:ident $name:ident: $kind:ident<$key:ty, $value:ty>,
-        $size:expr, $writer:ident, $usage:ident $(, other $other:ident)? $(=> $handle:ident)?;
+        $size:expr, $writer:ident, $usage:ident $(, outer $outer:ident)? $(=> $handle:ident)?;
     )*})*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum TableId {
@@ -234,7 +298,7 @@ macro_rules! define {
                 size: $size,
                 writer: Writer::$writer,
                 usage: Usage::$usage,
-                other: (&[$(stringify!($other))?] as &[&str]).first().copied(),
+                outer: (&[$(stringify!($outer))?] as &[&str]).first().copied(),
             },)*)*]
         };
 
@@ -259,10 +323,10 @@ pub const PREEMPTIBLE: &str = "PREEMPTIBLE";
 /// How many runs can then be under way on one CPU.
 pub const PREEMPTIBLE_SCRATCH_SLOTS: u32 = 16;
 
-/// A `u8` set at load. While it is not 0, each flow table has a second one ([`Spec::other`]) that
-/// is read on a miss and never added to. That lets hooks move to tables of another size one by
-/// one: first all read the new ones as their second, then all write them.
-pub const RESIZING: &str = "RESIZING";
+/// A `u8` set at load: the format of the flow tables that are being replaced, or 0.
+pub const OLD_FORMAT: &str = "OLD_FORMAT";
+/// The programs know those tables' maps by their names with this in front.
+pub const OLD_PREFIX: &str = "old_";
 
 // The capacities that the model's quotas are shares of.
 pub const MAX_RANGES: usize = RANGES.spec().size.declared();
@@ -274,16 +338,6 @@ pub const MAX_SOURCE_RANGES: usize = SOURCE_RANGES.spec().size.declared();
 pub const MAX_RULES: usize = RULES.spec().size.declared();
 pub const MAX_PEERS: usize = PEERS.spec().size.declared();
 pub const COUNTER_SLOTS: usize = COUNTERS.spec().size.declared();
-
-/// The entries of a confirmed table that holds `flows` flows.
-pub const fn confirmed_entries(flows: u32) -> u32 {
-    flows.saturating_mul(2)
-}
-
-/// The entries of the pending table beside it. LRUs are preallocated, so it is smaller.
-pub const fn pending_entries(flows: u32) -> u32 {
-    if flows < 16384 { 8192 } else { flows / 2 }
-}
 
 /// The programs, by the hook they are for.
 pub mod programs {
@@ -304,6 +358,10 @@ pub mod programs {
     pub const XDP: &str = "xdp_forward";
     /// XDP on a pod's veth whose other programs are on a macvlan above it.
     pub const XDP_UNICAST: &str = "xdp_unicast";
+    /// The agent runs these two itself, on a [`FlowRequest`](crate::flow_table::FlowRequest). A
+    /// run cannot be interrupted by a signal, so it never leaves a table half changed.
+    pub const REMOVE_FLOW: &str = "remove_flow";
+    pub const MOVE_FLOW: &str = "move_flow";
 
     pub const TC: &[&str] = &[
         FROM_POD,

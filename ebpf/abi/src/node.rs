@@ -1,7 +1,6 @@
 //! What the programs know about this node: its settings, addresses, devices and neighbours.
 
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use core::ops::RangeInclusive;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -16,9 +15,6 @@ pub const MASQUERADE_MARK: u32 = 0x4000;
 
 /// The VXLAN network of direct server return, on the tunnel's port.
 pub const DIRECT_RETURN_VNI: u32 = 0xfa_1d52;
-
-/// Translated source ports: below both the NodePort range and Linux's ephemeral range.
-pub const SNAT_PORTS: RangeInclusive<u16> = 1024..=29999;
 
 /// The source of flows from the node, through a Service, to the node itself. It is routed to
 /// the host device and never assigned, so that replies come back through the programs.
@@ -35,12 +31,6 @@ number! {
         NONE = 0,
         LOOPBACK = 1,
     }
-}
-
-number! {
-    /// Counts changes that may invalidate open flows. A flow decided under another generation
-    /// is checked again on its next packet.
-    Generation(u32) {}
 }
 
 number! {

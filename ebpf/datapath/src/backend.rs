@@ -2,10 +2,11 @@
 
 use fairlead_abi::{
     Action, Addr, Affinity, AffinityKey, Backend, BackendKey, Choice, ChoiceFlags, Client,
-    DeviceFlags, DropReason, Flow, FlowEpoch, FlowFlags, FrontendFlags, Member, MemberFlags,
+    DeviceFlags, DropReason, FlowEpoch, FlowFlags, FrontendFlags, Member, MemberFlags,
     MemberKey, Port, Protocol, ProtocolState, RangeFlags, Side, SourceRangeKey,
 };
 
+use crate::entry::View;
 use crate::outcome::{Outcome, Step, ensure};
 use crate::packet::{Hook, Packet};
 use crate::tables::{AFFINITY, BACKENDS, Insert, MEMBERS, SOURCE_RANGES, Tables};
@@ -82,7 +83,7 @@ fn needs_snat<const N: usize, P: Packet, T: Tables>(tables: &mut T, work: &mut W
 }
 
 #[inline(always)]
-pub fn dnat<const N: usize>(flow: &mut Flow<N>, backend: &Backend) {
+pub fn dnat<const N: usize>(flow: &mut View<N>, backend: &Backend) {
     flow.translated.destination = Addr::narrow(&backend.address);
     flow.translated.destination_port = backend.port;
     flow.flags = flow.flags | FlowFlags::SERVICE;
@@ -172,8 +173,8 @@ fn member<'t, const N: usize, T: Tables>(
     tables.get(MEMBERS, &work.keys.member)
 }
 
-/// Whether a UDP flow must be balanced again. That is when its backend has stopped serving, even if
-/// it is back, when its frontend is gone, or when it began before its frontend existed.
+/// Whether a flow must be balanced again. That is when its backend has stopped serving, for UDP even
+/// if it is back, when its frontend is gone, or when it began before its frontend existed.
 #[inline(never)]
 pub fn is_stale<const N: usize, P: Packet, T: Tables>(
     packet: &mut P,
@@ -187,12 +188,10 @@ pub fn is_stale<const N: usize, P: Packet, T: Tables>(
         return found != is_service;
     }
     work.service.backend = work.entry.flow.backend();
-    if work.service.frontend.flags.has(FrontendFlags::HOST_PORT) {
-        let only = BackendKey {
-            set: work.service.frontend.outside.set,
-            slot: 0,
-        };
-        return (tables.get(BACKENDS, &only)).is_none_or(|it| *it != work.service.backend);
+    if work.entry.key.protocol != Protocol::UDP
+        || work.service.frontend.flags.has(FrontendFlags::HOST_PORT)
+    {
+        return !is_listed(packet, tables, work);
     }
     let Some(member) = member(tables, work) else {
         return true;
@@ -202,4 +201,23 @@ pub fn is_stale<const N: usize, P: Packet, T: Tables>(
     // The flow may have no epoch yet, or one from the frontend's former Service port.
     work.entry.flow.protocol_state = ProtocolState::udp(current);
     recorded.has_ended(current)
+}
+
+/// Whether a new connection from this client could get `work.service.backend`.
+#[inline(never)]
+fn is_listed<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> bool {
+    let client = classify_client(packet, tables, work);
+    work.service.choice = work.service.frontend.choice(client);
+    tables.repeat(work.service.choice.count, |tables, slot| {
+        let set = work.service.choice.set;
+        let backend = tables.get(BACKENDS, &BackendKey { set, slot });
+        let is_it = backend.is_some_and(|it| *it == work.service.backend);
+        work.set(WorkFlags::BACKEND_LISTED, is_it);
+        !is_it
+    });
+    work.has(WorkFlags::BACKEND_LISTED)
 }

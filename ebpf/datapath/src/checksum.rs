@@ -54,6 +54,11 @@ impl Csum {
     }
 
     #[inline(always)]
+    pub fn low_word(self) -> u32 {
+        self.0 as u32
+    }
+
+    #[inline(always)]
     pub fn fold(self) -> u16 {
         let sum = (self.0 & 0xffff_ffff) + (self.0 >> 32);
         let sum = (sum & 0xffff) + (sum >> 16);

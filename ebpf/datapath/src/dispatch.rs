@@ -1,38 +1,31 @@
-//! A packet's run from start to end.
-//!
-//! The fast path takes a data packet of a confirmed flow: one lookup, a rewrite and a redirect.
-//! Everything else takes the slow path.
+//! The slow path: the run of a packet that the fast path has left, from start to end.
 
-use fairlead_abi::{Counter, DropReason, Exit, RangeFlags, V4};
+use fairlead_abi::{DropReason, RangeFlags, V4};
 
-use crate::entry::{self, Location};
 use crate::headers::PacketFlags;
 use crate::outcome::{Outcome, Step, drops_unknown};
 use crate::packet::{Hook, Packet};
-use crate::tables::{self, DROPS, GENERATION, SETTINGS, Tables};
+use crate::tables::{self, DROPS, SETTINGS, Tables};
 use crate::wire::{ETHER_ARP, ETHER_IPV4, ETHER_IPV6};
 use crate::work::{Scratch, Work, WorkFlags};
 use crate::{
-    addresses, conntrack, dsr, filter, flows, forward, fragment, icmp, new_flow, next_hop, parse,
-    prerouting, probe, report, reverse_path,
+    addresses, conntrack, dsr, filter, flows, forward, fragment, generation, icmp, new_flow,
+    next_hop, parse, prerouting, probe, report, reverse_path,
 };
 
 #[inline(always)]
-pub fn process<P: Packet, T: Tables>(
+pub fn slow_path<P: Packet, T: Tables>(
     packet: &mut P,
     tables: &mut T,
     scratch: &mut Scratch,
 ) -> Outcome {
-    if !P::HOOK.is_ingress() && packet.take_handled() {
-        return Outcome::Pass;
-    }
     match packet.ether_type() {
         ETHER_IPV4 => run(packet, tables, &mut scratch.v4),
         ETHER_IPV6 => run(packet, tables, &mut scratch.v6),
         // The stack would strip VLAN tags of 0 and take the packet unchecked.
         other if P::HOOK == Hook::FromPod && other != ETHER_ARP => {
             let work = &mut scratch.v4;
-            work.read_clock(tables);
+            work.now = tables::now(tables);
             work.clear();
             work.headers.key = bytemuck::Zeroable::zeroed();
             finish(packet, tables, work, Outcome::Drop(DropReason::NotUnicast))
@@ -47,9 +40,9 @@ fn run<const N: usize, P: Packet, T: Tables>(
     tables: &mut T,
     work: &mut Work<N>,
 ) -> Outcome {
+    work.now = tables::now(tables);
+    work.clear();
     if let Err(outcome) = parse::packet(packet, &mut work.headers) {
-        work.read_clock(tables);
-        work.clear();
         let hides_ports = P::HOOK == Hook::FromNetwork
             && (work.headers.flags).has(PacketFlags::TOO_MANY_EXTENSIONS);
         return match outcome {
@@ -62,42 +55,11 @@ fn run<const N: usize, P: Packet, T: Tables>(
     if P::HOOK == Hook::FromNetwork && filter::is_ignored(packet, tables, &work.headers) {
         return Outcome::Pass;
     }
-    let now = work.read_clock(tables);
-    let Some(&mut generation) = tables.get(GENERATION, &0) else {
+    let Some(generation) = generation::current(tables) else {
         return Outcome::Drop(DropReason::FlowTableFull);
     };
-
-    work.entry.location = Location::NONE;
-    if work.headers.flags == PacketFlags::NONE
-        && let Some(flow) = tables.get(tables::confirmed(), &work.headers.key)
-    {
-        if P::HOOK == Hook::Xdp && !flow.exit.leaves_node() {
-            return Outcome::Pass;
-        }
-        let stamp = entry::stamp(&work.headers.key, now);
-        if flow.exit != Exit::TUNNEL
-            && conntrack::is_current(packet, flow, stamp, generation)
-            && forward::suits_fast_path(packet, &work.headers, flow)
-        {
-            let exit = flow.exit;
-            let mut outcome = forward::fast(packet, &mut work.headers, flow);
-            if !entry::is_intact::<N, T>(flow, stamp) {
-                // The packet may have been given another flow's addresses.
-                outcome = Outcome::Drop(DropReason::NoFlow);
-            }
-            if !matches!(outcome, Outcome::Drop(_)) {
-                count_forwarded::<P, T>(tables, exit, outcome);
-                return outcome;
-            }
-            work.clear();
-            return finish(packet, tables, work, outcome);
-        }
-        work.entry.location = Location::CONFIRMED;
-    }
-
-    work.clear();
     work.generation = generation;
-    let outcome = match slow_path(packet, tables, work) {
+    let outcome = match take_steps(packet, tables, work) {
         // The stack would route it back to the node that encapsulated it.
         Err(Outcome::Pass) if work.has(WorkFlags::DSR_DECAPSULATED) => {
             Outcome::Drop(DropReason::NoFlow)
@@ -116,7 +78,7 @@ fn run<const N: usize, P: Packet, T: Tables>(
 /// `Ok` is the outcome for a packet that has a flow. This is inlined and its steps are not, so that
 /// their stack frames do not add up.
 #[inline(always)]
-fn slow_path<const N: usize, P: Packet, T: Tables>(
+fn take_steps<const N: usize, P: Packet, T: Tables>(
     packet: &mut P,
     tables: &mut T,
     work: &mut Work<N>,
@@ -152,35 +114,31 @@ fn slow_path<const N: usize, P: Packet, T: Tables>(
     }
 
     work.entry.key = work.headers.key;
-    let mut found = work.entry.find(tables);
+    let mut found = flows::find(tables, work);
     if P::HOOK.precedes_prerouting() && prerouting::awaits_verdict(work) {
         prerouting::check_verdict(packet, tables, work)?;
-        found = work.entry.is_stored();
+        found = work.record.is_stored();
     }
     work.set(WorkFlags::HAS_FLOW, found);
-    if P::HOOK == Hook::Xdp && found && !work.entry.flow.exit.leaves_node() {
-        return Ok(Outcome::Pass);
-    }
-    let is_current = found
-        && !dsr::replaces_flow(work)
-        && !work.headers.flags.has(conntrack::CHANGES_STATE)
-        && conntrack::is_current(packet, &work.entry.flow, work.now, work.generation);
-    if !is_current {
-        if found {
-            conntrack::revalidate(packet, tables, work)?;
+    if found {
+        if P::HOOK == Hook::Xdp && !work.entry.flow.exit.leaves_node() {
+            return Ok(Outcome::Pass);
         }
-        if work.entry.is_stored() {
-            conntrack::advance(work);
-            let routed = next_hop::refresh(packet, tables, work);
-            flows::save(tables, work);
-            routed?;
-        } else {
-            let decided = new_flow::decide(packet, tables, work);
-            prerouting::defer(packet, tables, work, decided)?;
-            flows::create(packet, tables, work)?;
-        }
+        conntrack::revalidate(packet, tables, work)?;
     }
-    if P::HOOK.precedes_prerouting() && work.entry.probes_prerouting() {
+    T::barrier(work);
+    if !work.record.is_stored() {
+        let decided = new_flow::decide(packet, tables, work);
+        prerouting::defer(packet, tables, work, decided)?;
+        flows::create(packet, tables, work)?;
+    }
+    T::barrier(work);
+    // A flow that another CPU has just created is like any that was found.
+    if !work.has(WorkFlags::CREATED_FLOW) {
+        next_hop::refresh(packet, tables, work)?;
+        flows::save(tables, work);
+    }
+    if P::HOOK.precedes_prerouting() && work.probes_prerouting() {
         return Ok(prerouting::send_probe(packet, work));
     }
     Ok(forward::slow(packet, tables, work))
@@ -198,6 +156,7 @@ fn load_settings<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) 
     settings.tunnel_port = stored.tunnel_port;
     settings.node = stored.node;
     settings.gateway = stored.gateway;
+    (work.record.timeouts, work.record.now) = (stored.timeouts, work.now);
     Ok(())
 }
 
@@ -210,7 +169,7 @@ fn finish<const N: usize, P: Packet, T: Tables>(
     outcome: Outcome,
 ) -> Outcome {
     let Outcome::Drop(reason) = outcome else {
-        count_forwarded::<P, T>(tables, work.entry.flow.exit, outcome);
+        forward::count::<P, T>(tables, work.entry.flow.exit, outcome);
         if work.has(WorkFlags::CREATED_FLOW) || work.policy.is_audited() {
             report::publish(packet, tables, work, outcome);
         }
@@ -221,7 +180,7 @@ fn finish<const N: usize, P: Packet, T: Tables>(
         return Outcome::Pass;
     }
     work.reject.drop_reason = reason as u8;
-    work.reject.mtu = work.entry.flow.mtu;
+    work.reject.mtu = work.entry.flow.next_hop.mtu as u16;
     tables::increment(tables, DROPS, reason as u8);
     report::publish(packet, tables, work, outcome);
     T::barrier(work);
@@ -244,15 +203,4 @@ fn is_from_ipsec_peer<const N: usize, P: Packet, T: Tables>(
     let source = &work.headers.key.tuple.source;
     P::HOOK == Hook::FromNetwork
         && addresses::range_flags(tables, &mut work.keys.range, source).has(RangeFlags::IPSEC)
-}
-
-#[inline(always)]
-fn count_forwarded<P: Packet, T: Tables>(tables: &mut T, exit: Exit, outcome: Outcome) {
-    match (P::HOOK, outcome) {
-        (Hook::Xdp, Outcome::Redirected) => tables.count(Counter::XdpForwarded),
-        (Hook::FromNetwork, Outcome::Redirected) if exit.leaves_node() => {
-            tables.count(Counter::TcForwarded);
-        }
-        _ => {}
-    }
 }

@@ -1,152 +1,201 @@
-//! Creates and saves both entries of a flow.
-//!
-//! Confirmed flows are in a hash that never evicts, and all others in an LRU. So a flood can only
-//! evict other unconfirmed flows.
+//! Finds, creates, saves and removes the packet's flow.
 
-use fairlead_abi::{Counter, DropReason, Exit, FlowState, Port, Protocol, SNAT_PORTS};
+use fairlead_abi::{
+    Counter, Direction, DropReason, FlowFlags, NextHopId, Protocol, StatusFlags, V6,
+};
 
-use crate::entry::{self, Location};
+use crate::addresses::IN_CLUSTER;
+use crate::flow_table::{FlowStore, Inserted};
 use crate::headers::PacketFlags;
 use crate::outcome::{Outcome, Step, ensure, without_flow};
 use crate::packet::Packet;
-use crate::tables::{Insert, Tables, pending};
+use crate::tables::Tables;
 use crate::work::{Work, WorkFlags};
+use crate::{flow_state, source_port};
 
-/// How many random source ports are tried.
-const PORT_TRIES: u32 = 128;
-/// The first tries also avoid the ports of closed flows, whose servers may be in TIME-WAIT.
-const TRIES_AVOIDING_CLOSED: u32 = 16;
+/// Another CPU gets in between only when packets of both directions change the state at once.
+const SAVE_TRIES: u32 = 3;
 
-/// Inserts the flow that `work.entry` describes. The reverse entry goes first, so that no reply can
-/// ever belong to two flows. If its key is taken, the flow gets another source port.
+/// Looks `work.entry.key` up, into `work.record` and `work.entry`.
+#[inline(always)]
+pub fn find<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
+    work.record.key = work.entry.key;
+    let found = tables.flows().find(&mut work.record);
+    if found {
+        work.entry.load(&work.record, work.now);
+    }
+    found
+}
+
+#[inline(always)]
+pub fn remove<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
+    tables.flows().remove(&mut work.record);
+}
+
+/// Inserts the flow that `work.entry` describes. No reply may belong to two flows, so if the key
+/// for its replies is taken, it gets another source port.
 #[inline(always)]
 pub fn create<const N: usize, P: Packet, T: Tables>(
     packet: &mut P,
     tables: &mut T,
     work: &mut Work<N>,
 ) -> Step {
-    let (key, flow) = (&work.entry.key, &work.entry.flow);
-    let is_snat = flow.translated.source != key.tuple.source;
-    let has_port = matches!(key.protocol, Protocol::TCP | Protocol::UDP | Protocol::SCTP)
-        || work.headers.flags.has(PacketFlags::ECHO_REQUEST);
-    // A connection that is already open may be kube-proxy's or the node's own, and must keep its port.
-    let is_port_ours = is_snat || flow.exit == Exit::TUNNEL;
-    let may_change_port = has_port && (is_port_ours || !work.headers.is_mid_stream());
-    if is_snat && has_port {
-        pick_port(tables, work);
-    }
-    if !insert_reverse(tables, work, false) && may_change_port {
-        tables.repeat(PORT_TRIES, |tables, attempt| {
-            pick_port(tables, work);
-            !insert_reverse(tables, work, attempt >= TRIES_AVOIDING_CLOSED)
-        });
-    }
-    if !work.has(WorkFlags::REVERSE_INSERTED) {
-        return Err(if work.entry.flow.translated == work.entry.key.tuple {
-            without_flow(packet, DropReason::NoSourcePort)
-        } else {
-            Outcome::Drop(DropReason::NoSourcePort)
-        });
-    }
-    insert_original(tables, work)
-}
-
-#[inline(always)]
-fn pick_port<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
-    let (first, last) = (*SNAT_PORTS.start(), *SNAT_PORTS.end());
-    let port = first + (tables.random() % u32::from(last - first + 1)) as u16;
-    // Replies to the tunnel port would be taken for tunnel packets.
-    let port = if port == work.settings.tunnel_port.number() {
-        first
-    } else {
-        port
-    };
-    work.entry.flow.translated.source_port = Port::new(port);
-}
-
-#[inline(never)]
-fn insert_reverse<const N: usize, T: Tables>(
-    tables: &mut T,
-    work: &mut Work<N>,
-    replaces_closed: bool,
-) -> bool {
-    work.reverse.make_reverse_of(&work.entry);
-    // A flow to its own address and port could not tell its two directions apart.
-    if work.reverse.key.tuple == work.entry.flow.translated {
-        return false;
-    }
-    work.clash.key = work.reverse.key;
-    let mut is_taken = work.clash.read(tables, Location::CONFIRMED);
-    if !is_taken {
-        if (work.reverse).write(tables, Location::PENDING, Insert::IfAbsent) {
-            work.set(WorkFlags::REVERSE_INSERTED, true);
-            return true;
-        }
-        is_taken = work.clash.read(tables, Location::PENDING);
-    }
-    let may_replace = work.clash.reverse_key() == work.entry.key
-        || work.is_expired(&work.clash)
-        || (replaces_closed && work.clash.flow.state == FlowState::CLOSED);
-    if is_taken && !may_replace {
-        return false;
-    }
-    // The replaced flow's other entry is removed on its next packet, by `conntrack::revalidate`.
-    entry::remove_confirmed(tables, &work.reverse.key);
-    let inserted = (work.reverse).write(tables, Location::PENDING, Insert::OrReplace);
-    work.set(WorkFlags::REVERSE_INSERTED, inserted);
-    inserted
-}
-
-#[inline(never)]
-fn insert_original<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> Step {
-    if (work.entry).write(tables, Location::PENDING, Insert::IfAbsent) {
-        work.set(WorkFlags::CREATED_FLOW, true);
+    describe(work);
+    tables.repeat(source_port::ATTEMPTS, |tables, attempt| {
+        work.ports.attempt = attempt;
+        !try_port(packet, tables, work)
+    });
+    if work.has(WorkFlags::CREATED_FLOW) {
         tables.count(Counter::FlowsCreated);
         return Ok(());
     }
-    // Another CPU created the flow first, so use its entry. That has a next hop already.
-    let found = work.entry.find(tables);
-    if !found || work.entry.reverse_key() != work.reverse.key {
-        tables.remove(pending(), &work.reverse.key);
+    if work.has(WorkFlags::LOST_RACE) {
         work.set(WorkFlags::ROUTED, false);
+        return ensure(find(tables, work), DropReason::FlowTableFull);
     }
-    ensure(found, DropReason::FlowTableFull)
+    let reason = match work.has(WorkFlags::TABLE_FULL) {
+        true => DropReason::FlowTableFull,
+        false => DropReason::NoSourcePort,
+    };
+    Err(match work.entry.flow.translated == work.entry.key.tuple {
+        true => without_flow(packet, reason),
+        false => Outcome::Drop(reason),
+    })
 }
 
-/// Writes both entries back, into the table that their state calls for.
 #[inline(never)]
-pub fn save<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
-    let (entry, reverse) = (&mut work.entry, &mut work.reverse);
-    let wanted = match entry.flow.state {
-        FlowState::CONFIRMED | FlowState::HALF_CLOSED => Location::CONFIRMED,
-        _ => Location::PENDING,
-    };
-    let state_changed = reverse.flow.state != entry.flow.state;
-    reverse.flow.state = entry.flow.state;
-    reverse.flow.last_seen = work.now;
-    entry.flow.last_seen = work.now;
+fn describe<const N: usize>(work: &mut Work<N>) {
+    let (is_through_pod, view) = (work.pod_route.gateway_pod().is_some(), &mut work.entry.flow);
+    view.flags = view.flags.with(FlowFlags::THROUGH_POD, is_through_pod);
+    let record = &mut work.record;
+    work.entry.store(record);
+    flow_state::open(&mut record.flow, &work.headers);
+    record.flow.last_seen = work.now;
+    work.ports.handshakes_met = 0;
+    work.set(WorkFlags::MAY_CHANGE_PORT, source_port::may_change(work));
+}
 
-    if !reverse.is_stored() {
-        tables.count(Counter::HalvesRebuilt);
-        if reverse.write(tables, Location::PENDING, Insert::IfAbsent) {
-            reverse.location = Location::PENDING;
+/// Returns whether the search is over.
+#[inline(always)]
+fn try_port<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> bool {
+    if !work.record.flow.is_one_way() {
+        let port = source_port::choose(tables, work);
+        work.entry.flow.translated.source_port = port;
+        work.record.flow.half_mut(Direction::REPLY).tuple.destination_port = port;
+        if !clear_reply_key(packet, tables, work) {
+            return work.has(WorkFlags::LOST_RACE) || !work.has(WorkFlags::MAY_CHANGE_PORT);
         }
     }
-    if reverse.is_stored() && (reverse.location == wanted || !reverse.relocate(tables)) {
-        reverse.update_state(tables, state_changed);
-    }
-    if entry.location != wanted {
-        let moved = entry.relocate(tables);
-        if wanted == Location::CONFIRMED {
-            tables.count(if moved {
-                Counter::FlowsConfirmed
-            } else {
-                Counter::ConfirmFailed
-            });
-        }
-        if moved {
-            return;
+    let inserted = tables.flows().insert(&mut work.record);
+    match inserted {
+        Inserted::Yes => work.set(WorkFlags::CREATED_FLOW, true),
+        Inserted::OverShare => {}
+        Inserted::Full => work.set(WorkFlags::TABLE_FULL, true),
+        Inserted::Taken => {
+            work.other.key = work.entry.key;
+            let exists = tables.flows().find(&mut work.other);
+            work.set(WorkFlags::LOST_RACE, exists);
+            return exists;
         }
     }
-    entry.update(tables, state_changed);
+    true
+}
+
+/// Whether the new flow can have the key for its replies. A flow that has it may be removed.
+#[inline(always)]
+fn clear_reply_key<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+) -> bool {
+    let (reply, key) = (work.record.flow.reply(), &mut work.other.key);
+    // A flow to its own address and port could not tell its two directions apart.
+    if reply.tuple == work.entry.flow.translated {
+        return false;
+    }
+    key.tuple = reply.tuple;
+    (key.protocol, key.side, key.reserved) = (work.entry.key.protocol, reply.path.side, 0);
+    if tables.flows().find(&mut work.other) {
+        let (held, direction) = (&work.other.flow, work.other.direction);
+        if held.has_key(direction.opposite(), &work.entry.key) {
+            work.set(WorkFlags::LOST_RACE, true);
+            return false;
+        }
+        if !source_port::may_replace(tables, work) {
+            return false;
+        }
+    }
+    if source_port::is_reserved(packet, tables, work) {
+        return false;
+    }
+    if work.other.is_stored() {
+        tables.flows().remove(&mut work.other);
+    }
+    true
+}
+
+/// Moves the flow to the state that this packet implies, and writes it back.
+#[inline(always)]
+pub fn save<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
+    tables.repeat(SAVE_TRIES, |tables, _| !try_to_save(tables, work));
+}
+
+/// Returns whether that is the end of it.
+#[inline(always)]
+fn try_to_save<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
+    apply_packet(work);
+    let (before, flow) = (work.record.stored_status.flags, &work.record.flow);
+    let is_confirmed = !before.has(StatusFlags::CONFIRMED) && flow.status.flags.has(StatusFlags::CONFIRMED);
+    let wants_room = !before.has(StatusFlags::ASSURED) && flow.is_assured();
+    work.set(WorkFlags::CONFIRMS_FLOW, is_confirmed);
+    work.set(WorkFlags::WANTS_ROOM, wants_room);
+    if N == V6 && is_confirmed && !work.entry.flow.flags.has(FlowFlags::FROM_NODE) {
+        let is_outside = !work.source_range(tables).has(IN_CLUSTER);
+        let flags = &mut work.record.flow.status.flags;
+        *flags = flags.with(StatusFlags::BY_PREFIX, is_outside);
+    }
+    if !tables.flows().update(&mut work.record) {
+        let record = &mut work.record;
+        let is_same_flow = tables.flows().find(record)
+            && (record.flow).translates(record.direction, &work.entry.flow.translated);
+        return !is_same_flow;
+    }
+    if work.has(WorkFlags::WANTS_ROOM) && !work.record.flow.is_assured() {
+        tables.count(Counter::ConfirmFailed);
+    } else if work.has(WorkFlags::CONFIRMS_FLOW) {
+        tables.count(Counter::FlowsConfirmed);
+    }
+    true
+}
+
+#[inline(never)]
+fn apply_packet<const N: usize>(work: &mut Work<N>) {
+    let (flow, direction, view) = (&mut work.record.flow, work.record.direction, &work.entry.flow);
+    // While a client repeats a SYN, the idle time tells how long the server has been silent.
+    let repeats_syn = work.headers.flags.has(PacketFlags::SYN)
+        && flow.status.state.is_established()
+        && flow.status.flags.has(StatusFlags::EXTRA_SYN);
+    if !repeats_syn || work.flags.has(WorkFlags::CHECKED_BACKEND) {
+        flow.last_seen = work.now;
+    }
+    if flow.protocol == Protocol::UDP && direction == Direction::ORIGINAL {
+        flow.protocol_state = view.protocol_state;
+    }
+    let half = flow.half_mut(direction);
+    (half.path.next_hop, half.generation) = (view.next_hop_id, view.generation);
+    flow_state::advance(flow, direction, &work.headers);
+}
+
+/// Makes the next packet in this direction take the slow path.
+#[inline(always)]
+pub fn forget_next_hop<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
+    let record = &mut work.record;
+    if record.is_stored() {
+        record.flow.half_mut(record.direction).path.next_hop = NextHopId::NONE;
+        tables.flows().update(record);
+    }
 }

@@ -1,9 +1,10 @@
 //! Translates a packet and sends it to its flow's next hop.
 
 use fairlead_abi::prerouting::DIVERTED_PRIORITY;
-use fairlead_abi::{DropReason, Exit, Flow, FlowFlags, IfIndex, Protocol, Side, Tuple, V4};
+use fairlead_abi::{Counter, DropReason, Exit, FlowFlags, IfIndex, Protocol, Side, Tuple, V4};
 
 use crate::checksum::Csum;
+use crate::entry::View;
 use crate::headers::{Headers, PacketFlags};
 use crate::outcome::Outcome;
 use crate::packet::{Hook, Neighbour, Packet, Redirect};
@@ -16,22 +17,22 @@ const REWRITE_FAILED: Outcome = Outcome::Drop(DropReason::RewriteFailed);
 
 /// What to take off the hop limit: 1 where a redirect replaces the kernel's forwarding.
 #[inline(always)]
-fn hops<const N: usize, P: Packet>(flow: &Flow<N>) -> u8 {
+pub fn hops<P: Packet>(exit: Exit) -> u8 {
     u8::from(
         P::HOOK == Hook::Xdp
-            || (P::HOOK.is_ingress() && matches!(flow.exit, Exit::POD | Exit::NETWORK)),
+            || (P::HOOK.is_ingress() && matches!(exit, Exit::POD | Exit::NETWORK)),
     )
 }
 
 /// Whether we must check the MTU. The stack checks for itself, and `bpf_redirect_peer` has no limit.
 #[inline(always)]
-fn checks_mtu<const N: usize, P: Packet>(flow: &Flow<N>) -> bool {
-    flow.exit.leaves_node() || (flow.exit == Exit::POD && !P::HOOK.is_ingress())
+pub fn checks_mtu<P: Packet>(exit: Exit) -> bool {
+    P::HOOK == Hook::Xdp || exit.leaves_node() || (exit == Exit::POD && !P::HOOK.is_ingress())
 }
 
 #[inline(always)]
-fn is_too_big<const N: usize, P: Packet>(packet: &P, headers: &Headers<N>, flow: &Flow<N>) -> bool {
-    if headers.length <= flow.mtu.into() || !checks_mtu::<N, P>(flow) {
+fn is_too_big<const N: usize, P: Packet>(packet: &P, headers: &Headers<N>, flow: &View<N>) -> bool {
+    if headers.length <= flow.next_hop.mtu || !checks_mtu::<P>(flow.exit) {
         return false;
     }
     let segment = packet.segment_size();
@@ -42,79 +43,79 @@ fn is_too_big<const N: usize, P: Packet>(packet: &P, headers: &Headers<N>, flow:
         _ => return false,
     };
     let network = headers.transport_offset.wrapping_sub(P::LINK_BYTES);
-    network.wrapping_add(transport).wrapping_add(segment) > flow.mtu.into()
+    network.wrapping_add(transport).wrapping_add(segment) > flow.next_hop.mtu
 }
 
-/// Whether [`fast`] can take this packet.
+/// Whether XDP can send this packet back out.
 #[inline(always)]
-pub fn suits_fast_path<const N: usize, P: Packet>(
-    packet: &P,
-    headers: &Headers<N>,
-    flow: &Flow<N>,
-) -> bool {
-    headers.hop_limit() > 1
-        && !is_too_big(packet, headers, flow)
-        && if P::HOOK == Hook::Xdp {
-            flow.next_hop.device == packet.device()
-                && filter::is_addressed_to(packet, &flow.next_hop.source_mac)
-        } else {
-            headers.key.protocol != Protocol::SCTP
-        }
+fn suits_xdp<const N: usize, P: Packet>(packet: &P, work: &Work<N>) -> bool {
+    let flow = &work.entry.flow;
+    flow.exit.leaves_node()
+        && flow.next_hop.resolved_at == work.now
+        && work.headers.hop_limit() > 1
+        && !is_too_big(packet, &work.headers, flow)
+        && flow.next_hop.device == packet.device()
+        && filter::is_addressed_to(packet, &flow.next_hop.source_mac)
 }
 
 #[inline(always)]
-pub fn fast<const N: usize, P: Packet>(
+fn to_next_hop<const N: usize, P: Packet>(packet: &mut P, flow: &View<N>) -> Outcome {
+    let hop = &flow.next_hop;
+    redirect(packet, flow.exit, flow.flags, hop.device, |packet| {
+        packet.set_macs(&[hop.destination_mac, hop.source_mac])
+    })
+}
+
+/// Sends a translated packet to `device`, or lets it pass if its exit says so.
+#[inline(always)]
+pub fn redirect<P: Packet>(
     packet: &mut P,
-    headers: &mut Headers<N>,
-    flow: &Flow<N>,
+    exit: Exit,
+    flags: FlowFlags,
+    device: IfIndex,
+    set_macs: impl FnOnce(&mut P) -> bool,
 ) -> Outcome {
-    let (to, hops) = (&flow.translated, hops::<N, P>(flow));
-    // IPv6 addresses spill, and inlined that would take stack from every call of the slow path.
-    let translated = if N == V4 {
-        rewrite::translate(packet, headers, to, hops)
-    } else {
-        translate(packet, headers, to, hops)
-    };
-    if !translated {
-        return REWRITE_FAILED;
-    }
-    to_next_hop(packet, flow)
-}
-
-#[inline(always)]
-fn to_next_hop<const N: usize, P: Packet>(packet: &mut P, flow: &Flow<N>) -> Outcome {
-    let how = match flow.exit {
+    let how = match exit {
         _ if P::HOOK == Hook::Xdp => Redirect::Egress,
         Exit::POD if P::HOOK.is_ingress() => Redirect::Peer,
         Exit::POD | Exit::NETWORK | Exit::TUNNEL => Redirect::Egress,
         Exit::HOST => {
-            if !flow.flags.has(FlowFlags::REPLY) {
-                packet.set_masquerade_mark(flow.flags.has(FlowFlags::MARKED));
-            } else if flow.flags.has(FlowFlags::FROM_NODE)
-                && flow.next_hop.device != IfIndex::LOOPBACK
-            {
+            if !flags.has(FlowFlags::REPLY) {
+                packet.set_masquerade_mark(flags.has(FlowFlags::MARKED));
+            } else if flags.has(FlowFlags::FROM_NODE) && device != IfIndex::LOOPBACK {
                 // It enters by a device that has our ingress hook.
                 packet.mark_handled();
             }
             Redirect::Ingress
         }
         _ => {
-            if flow.flags.has(FlowFlags::MARKED) {
+            if flags.has(FlowFlags::MARKED) {
                 packet.set_masquerade_mark(P::HOOK.is_ingress());
-            } else if P::HOOK == Hook::FromNetwork && flow.exit == Exit::DIVERTED {
+            } else if P::HOOK == Hook::FromNetwork && exit == Exit::DIVERTED {
                 packet.set_priority(DIVERTED_PRIORITY);
             }
             return Outcome::Pass;
         }
     };
-    if !packet.set_macs(&[flow.next_hop.destination_mac, flow.next_hop.source_mac]) {
+    if !set_macs(packet) {
         return REWRITE_FAILED;
     }
     if how == Redirect::Egress {
         packet.mark_handled();
     }
-    packet.redirect(flow.next_hop.device, how);
+    packet.redirect(device, how);
     Outcome::Redirected
+}
+
+#[inline(always)]
+pub fn count<P: Packet, T: Tables>(tables: &mut T, exit: Exit, outcome: Outcome) {
+    match (P::HOOK, outcome) {
+        (Hook::Xdp, Outcome::Redirected) => tables.count(Counter::XdpForwarded),
+        (Hook::FromNetwork, Outcome::Redirected) if exit.leaves_node() => {
+            tables.count(Counter::TcForwarded);
+        }
+        _ => {}
+    }
 }
 
 /// Forwards any packet of `work.entry`, also one that is too big, SCTP or for direct server return.
@@ -126,23 +127,25 @@ pub fn slow<const N: usize, P: Packet, T: Tables>(
 ) -> Outcome {
     let flow = &work.entry.flow;
     if P::HOOK == Hook::Xdp {
-        let ready = flow.exit.leaves_node() && flow.next_hop.resolved_at == work.now;
-        if !ready || !suits_fast_path(packet, &work.headers, flow) {
+        if !suits_xdp(packet, work) {
             return Outcome::Pass;
         }
         if flow.exit == Exit::TUNNEL {
             return send(packet, work);
         }
-        return fast(packet, &mut work.headers, flow);
+        return match rewrite::translate(packet, &mut work.headers, &flow.translated, 1) {
+            true => to_next_hop(packet, flow),
+            false => REWRITE_FAILED,
+        };
     }
 
-    if hops::<N, P>(flow) != 0 && work.headers.hop_limit() <= 1 {
+    if hops::<P>(flow.exit) != 0 && work.headers.hop_limit() <= 1 {
         return Outcome::Drop(DropReason::HopLimit);
     }
     // All fragments go the same way, or netfilter would wait for ever for the short one.
     let first_is_too_big = work.headers.flags.has(PacketFlags::LATER_FRAGMENT)
-        && checks_mtu::<N, P>(flow)
-        && work.fragments.record.length > flow.mtu.into();
+        && checks_mtu::<P>(flow.exit)
+        && work.fragments.record.length > flow.next_hop.mtu;
     let too_big = first_is_too_big || is_too_big(packet, &work.headers, flow);
     // The far end of the tunnel reassembles nothing.
     let is_dsr = flow.exit == Exit::TUNNEL;
@@ -161,7 +164,7 @@ pub fn slow<const N: usize, P: Packet, T: Tables>(
     }
     let hops = match work.has(WorkFlags::TOO_BIG) {
         true => 0,
-        false => hops::<N, P>(&work.entry.flow),
+        false => hops::<P>(work.entry.flow.exit),
     };
     if !translate(packet, &mut work.headers, &work.entry.flow.translated, hops) {
         return REWRITE_FAILED;

@@ -6,10 +6,10 @@
 //! arrives with one of the node's addresses as its source.
 
 use fairlead_abi::{
-    DeviceFlags, DropReason, FlowFlags, LocalFlags, RangeFlags, SettingsFlags, Side,
+    DeviceFlags, Direction, DropReason, FlowFlags, LocalFlags, RangeFlags, SettingsFlags, Side,
 };
 
-use crate::entry::Location;
+use crate::flow_table::FlowStore;
 use crate::outcome::{Step, ensure};
 use crate::packet::{Hook, Packet};
 use crate::tables::Tables;
@@ -118,12 +118,11 @@ pub fn leave<const N: usize, P: Packet, T: Tables>(
 
 #[inline(never)]
 fn needs_snat<const N: usize, P: Packet, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
-    work.inbound.key = work.entry.key;
-    work.inbound.key.tuple = work.entry.key.tuple.reversed();
-    work.inbound.location = Location::NONE;
-    if work.inbound.find(tables) {
-        let inbound = work.inbound.flow.flags;
-        if !inbound.has(FlowFlags::REPLY) {
+    work.other.key = work.entry.key;
+    work.other.key.tuple = work.entry.key.tuple.reversed();
+    if tables.flows().find(&mut work.other) {
+        let inbound = work.other.flow.flags;
+        if work.other.direction == Direction::ORIGINAL {
             // The other end opened this connection.
             return false;
         }
@@ -142,8 +141,10 @@ fn needs_snat<const N: usize, P: Packet, T: Tables>(tables: &mut T, work: &mut W
         // netfilter has masqueraded it, and its replies need the mark to be accepted.
         work.entry.flow.flags = work.entry.flow.flags | FlowFlags::MARKED;
     }
-    P::HOOK == Hook::ToNetwork
+    let is_masqueraded = P::HOOK == Hook::ToNetwork
         && work.settings.flags.has(SettingsFlags::MASQUERADE)
         && addresses::is_local_pod(tables, source)
-        && !(work.original_destination_range(tables)).has(RangeFlags::NO_MASQUERADE)
+        && !(work.original_destination_range(tables)).has(RangeFlags::NO_MASQUERADE);
+    work.set(WorkFlags::MASQUERADED, is_masqueraded);
+    is_masqueraded
 }

@@ -1,17 +1,16 @@
 //! Translates ICMP errors. An error travels like a reply of the flow that it quotes, and does not
 //! change that flow's state.
 
-use fairlead_abi::{DropReason, Exit, Protocol, Tuple, V4};
+use fairlead_abi::{DropReason, Exit, NextHopId, Protocol, Tuple, V4};
 
 use crate::checksum::Csum;
-use crate::entry::Location;
 use crate::headers::PacketFlags;
 use crate::outcome::{Step, ensure, without_flow};
 use crate::packet::{Hook, Packet, Sum};
 use crate::tables::Tables;
 use crate::wire::{self, Icmp, Ports, Tcp, Udp};
 use crate::work::Work;
-use crate::{conntrack, next_hop, parse, rewrite};
+use crate::{conntrack, flows, next_hop, parse, rewrite};
 
 /// Finds the flow, translates the error and its quote, and resolves the next hop.
 #[inline(always)]
@@ -36,6 +35,7 @@ pub fn translate<const N: usize, P: Packet, T: Tables>(
         )?;
     }
     if work.entry.flow.generation != work.generation {
+        work.entry.flow.next_hop_id = NextHopId::NONE;
         work.enforce_policy(tables)?;
     }
     next_hop::refresh(packet, tables, work)?;
@@ -65,8 +65,7 @@ fn find_flow<const N: usize, P: Packet, T: Tables>(
     work.entry.key = work.headers.key;
     work.entry.key.tuple = work.icmp.quoted.key.tuple.reversed();
     work.entry.key.protocol = work.icmp.quoted.key.protocol;
-    work.entry.location = Location::NONE;
-    work.entry.find(tables) && !work.is_expired(&work.entry)
+    flows::find(tables, work) && !work.is_expired()
 }
 
 /// Gives the quote the addresses and ports that its sender used.

@@ -1,7 +1,7 @@
 //! Fairlead's packet logic, written once for both address families and for every hook.
 //!
 //! It reaches the packet and the maps through the traits [`Packet`] and [`Tables`], so it runs both
-//! in the kernel and on the host. Start reading at `dispatch`.
+//! in the kernel and on the host. Start reading at `fast_path` and `dispatch`.
 //!
 //! The BPF target shapes the code. State lives in a per-CPU [`Scratch`], because a whole call
 //! chain has 512 bytes of stack. A function that is not inlined takes at most five arguments and
@@ -17,13 +17,18 @@ mod outcome;
 mod packet;
 mod tables;
 mod wire;
+mod words;
 
 // Operations with their own inputs and outputs.
 mod addresses;
 mod entry;
 mod fib;
+mod flow_state;
+pub mod flow_table;
+mod generation;
 mod hash;
 mod headers;
+mod next_hop_table;
 mod parse;
 mod pod_routes;
 mod policy;
@@ -57,16 +62,20 @@ mod probe;
 mod report;
 mod reverse_path;
 mod snat;
+mod source_port;
 
 // The order of those steps.
 mod dispatch;
+mod fast_path;
 
-pub use dispatch::process;
+pub use dispatch::slow_path;
+pub use fast_path::forward as fast_path;
 pub use outcome::Outcome;
 pub use packet::{
     ChecksumChange, Hook, Neighbour, Packet, PacketType, Redirect, Requeued, RouteQuery, Routed,
-    Sum,
+    Sum, Window,
 };
 pub use report::log;
-pub use tables::{Insert, Table, TableId, Tables};
+pub use tables::{Insert, Table, TableId, Tables, now};
+pub use words::Words;
 pub use work::Scratch;

@@ -5,10 +5,10 @@
 
 use bytemuck::Zeroable;
 use fairlead_abi::{
-    DeviceFlags, DropReason, Exit, Flow, FlowFlags, FlowState, LOOPBACK_SOURCE, LocalFlags,
-    ProtocolState, RangeFlags, SettingsFlags, Side,
+    DeviceFlags, DropReason, Exit, FlowFlags, LOOPBACK_SOURCE, LocalFlags, RangeFlags, SettingsFlags, Side,
 };
 
+use crate::entry::View;
 use crate::headers::{Headers, PacketFlags, has_handshake};
 use crate::outcome::{Outcome, Step, drops_unknown, ensure, without_flow};
 use crate::packet::{Hook, Packet};
@@ -107,21 +107,15 @@ fn is_ipsec_client<const N: usize, P: Packet, T: Tables>(
 #[inline(never)]
 pub fn initialize<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) {
     let from_node = !P::HOOK.is_ingress() && work.headers.is_from_node(packet);
-    let is_syn = work.headers.flags.has(PacketFlags::SYN);
     let flow = &mut work.entry.flow;
-    *flow = Flow {
+    *flow = View {
         translated: work.entry.key.tuple,
-        last_seen: work.now,
         generation: work.generation,
-        state: FlowState::OPENING,
-        flags: FlowFlags::NONE
-            .with(FlowFlags::FROM_NODE, from_node)
-            .with(FlowFlags::SYNCHRONIZED, is_syn),
-        protocol_state: ProtocolState::tcp(work.headers.sequence()),
+        flags: FlowFlags::NONE.with(FlowFlags::FROM_NODE, from_node),
         exit: Exit::PASS,
         reverse_exit: Exit::PASS,
         reverse_side: Side::STACK,
-        ..Flow::zeroed()
+        ..View::zeroed()
     };
     // Replies return by this device: a socket of the node may be bound to it.
     if matches!(P::HOOK, Hook::FromPod | Hook::ToNetwork) {
@@ -202,7 +196,9 @@ fn choose_remote_exit<const N: usize, P: Packet, T: Tables>(
         if work.settings.flags.has(SettingsFlags::MASQUERADE)
             && !range.has(RangeFlags::NO_MASQUERADE)
         {
+            let is_service = work.entry.flow.flags.has(FlowFlags::SERVICE);
             work.set(WorkFlags::NEEDS_SNAT, true);
+            work.set(WorkFlags::MASQUERADED, !is_service);
         }
     } else if work.entry.flow.flags.has(FlowFlags::SERVICE) {
         // Nothing else would bring the replies back through this node.

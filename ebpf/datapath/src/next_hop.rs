@@ -1,14 +1,14 @@
-//! Resolves a flow's next hop: device, MACs and MTU. The flow caches it until the second ends, so
-//! it follows a changed route or MAC without the agent.
+//! Resolves a flow's next hop: device, MACs and MTU. A next hop holds until the second ends, so
+//! flows follow a changed MAC or a lost gateway without the agent.
 
 use bytemuck::Zeroable;
-use fairlead_abi::{DeviceFlags, DropReason, Exit, FlowFlags, IfIndex, Mac, Tick};
+use fairlead_abi::{DeviceFlags, DropReason, Exit, FlowFlags, IfIndex, Mac, NextHopId, Tick};
 
 use crate::outcome::{Outcome, Step, ensure};
 use crate::packet::{Hook, Packet, Routed};
 use crate::tables::{DEVICES, Tables};
 use crate::work::{NEIGHBOUR_SLOTS, Work, WorkFlags};
-use crate::{addresses, fib, vxlan};
+use crate::{addresses, fib, next_hop_table, vxlan};
 
 /// The kernel notices a dead or changed neighbour only when packets use its neighbour table. XDP
 /// cannot, so it leaves TC one packet for each next hop this often.
@@ -30,28 +30,43 @@ pub fn refresh<const N: usize, P: Packet, T: Tables>(
     tables: &mut T,
     work: &mut Work<N>,
 ) -> Step {
-    // Without a current next hop, such a flow never takes the fast path.
-    if P::HOOK.precedes_prerouting() && work.entry.probes_prerouting() {
+    // Without a next hop, such a flow never takes the fast path.
+    if P::HOOK.precedes_prerouting() && work.probes_prerouting() {
+        work.entry.flow.next_hop_id = NextHopId::NONE;
         return Ok(());
     }
     let flow = &mut work.entry.flow;
-    if flow.next_hop.resolved_at == work.now {
+    if matches!(flow.exit, Exit::PASS | Exit::DIVERTED) {
+        flow.next_hop_id = NextHopId::PASS;
         return Ok(());
     }
+    if next_hop_table::read(tables, flow.next_hop_id, work.now, &mut flow.next_hop) {
+        return Ok(());
+    }
+    flow.next_hop_id = NextHopId::NONE;
     match flow.exit {
-        Exit::NETWORK | Exit::TUNNEL => return to_network(packet, tables, work),
         Exit::POD => {
             let pod = addresses::local(tables, &mut work.keys.local, &flow.translated.destination)
                 .ok_or(Outcome::Drop(DropReason::NoSuchPod))?;
             ensure(pod.device == flow.next_hop.device, DropReason::NoSuchPod)?;
             flow.next_hop.destination_mac = pod.pod_mac;
             flow.next_hop.source_mac = pod.host_mac;
-            flow.mtu = pod.mtu;
+            flow.next_hop.mtu = pod.mtu.into();
         }
         Exit::HOST => to_stack(tables, work),
-        _ => {}
+        _ => {
+            to_network(packet, tables, work)?;
+            if !work.has(WorkFlags::NEIGHBOUR_KNOWN) {
+                return Ok(());
+            }
+        }
     }
-    work.entry.flow.next_hop.resolved_at = work.now;
+    let flow = &mut work.entry.flow;
+    flow.next_hop.resolved_at = work.now;
+    if next_hop_table::share(tables, &flow.next_hop, &mut flow.next_hop_id) {
+        // Another packet has used the neighbour table in this second.
+        work.set(WorkFlags::ROUTED, false);
+    }
     Ok(())
 }
 
@@ -98,7 +113,8 @@ fn to_network<const N: usize, P: Packet, T: Tables>(
     }
     if !work.flags.has(WorkFlags::NEIGHBOUR_KNOWN) {
         flow.next_hop.resolved_at = Tick(0);
-        flow.mtu = device.map_or(u16::MAX, |device| device.mtu.saturating_sub(overhead));
+        let mtu = device.map_or(u16::MAX, |device| device.mtu.saturating_sub(overhead));
+        flow.next_hop.mtu = mtu.into();
         return if P::HOOK == Hook::Xdp {
             Err(Outcome::Pass)
         } else {
@@ -116,7 +132,8 @@ fn to_network<const N: usize, P: Packet, T: Tables>(
     }
     flow.next_hop.destination_mac = route.destination_mac;
     flow.next_hop.source_mac = route.source_mac;
-    flow.next_hop.resolved_at = work.now;
-    flow.mtu = route.mtu.saturating_sub(overhead);
+    flow.next_hop.mtu = route.mtu.saturating_sub(overhead).into();
+    let [first, second, third, fourth] = route.destination.0;
+    flow.next_hop.neighbour = [first ^ third, second ^ fourth];
     Ok(())
 }

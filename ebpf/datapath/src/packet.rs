@@ -120,6 +120,13 @@ pub struct Neighbour {
     pub address: Addr<V6>,
 }
 
+/// The first bytes of a frame, in place. Every access must lie within them, and be to one integer.
+pub trait Window {
+    fn read<T: Pod>(&self, offset: u32) -> T;
+    /// It leaves `skb->csum` as it is: see [`Packet::add_to_sum`].
+    fn write<T: Pod>(&mut self, offset: u32, value: T);
+}
+
 /// Offsets count from the start of the frame. A method that returns `bool` says if it worked.
 pub trait Packet {
     const HOOK: Hook;
@@ -188,6 +195,17 @@ pub trait Packet {
         None
     }
 
+    /// Whether it may have that tag, or the one of `mark_handled`.
+    #[inline(always)]
+    fn is_tagged(&self) -> bool {
+        false
+    }
+
+    /// None if that many bytes are not in the first buffer. `bytes` must be a constant.
+    fn window(&mut self, bytes: u32) -> Option<impl Window>;
+    /// Makes up, in a sum that the NIC has supplied, for this change to the packet's bytes.
+    #[inline(always)]
+    fn add_to_sum(&mut self, _difference: u16) {}
     fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool;
     fn store<T: Pod>(&mut self, offset: u32, value: &T, sum: Sum) -> bool;
     /// Like `load`, for the first `length` bytes of `into`.

@@ -21,7 +21,7 @@ use crate::outcome::{Outcome, Step};
 use crate::packet::{Packet, Requeued};
 use crate::tables::{ACCEPTED, Tables};
 use crate::work::{Work, WorkFlags};
-use crate::{conntrack, fragment, hash, host_stack, new_flow};
+use crate::{conntrack, flows, fragment, hash, host_stack, new_flow};
 
 /// Records whether this packet is a probe or a copy.
 #[inline(always)]
@@ -38,7 +38,7 @@ pub fn read_tag<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>) {
 /// Whether a packet needs [`check_verdict`].
 #[inline(always)]
 pub fn awaits_verdict<const N: usize>(work: &Work<N>) -> bool {
-    if work.entry.is_stored() {
+    if work.record.is_stored() {
         work.entry.is_untranslated()
     } else {
         work.has(WorkFlags::PREROUTING_COPY)
@@ -53,7 +53,7 @@ pub fn check_verdict<const N: usize, P: Packet, T: Tables>(
     tables: &mut T,
     work: &mut Work<N>,
 ) -> Step {
-    let has_flow = work.entry.is_stored();
+    let has_flow = work.record.is_stored();
     if has_flow && !conntrack::is_on_own_veth(packet, &work.entry.flow) {
         return Ok(());
     }
@@ -68,14 +68,11 @@ pub fn check_verdict<const N: usize, P: Packet, T: Tables>(
         }
         tables.remove(ACCEPTED, &work.keys.accepted);
         work.set(WorkFlags::PREROUTING_ACCEPTED, true);
-    } else if !work.entry.probes_prerouting() || work.entry.flow.generation == work.generation {
+    } else if !work.probes_prerouting() || work.entry.flow.generation == work.generation {
         return Ok(());
     }
     if has_flow {
-        work.reverse.key = work.entry.reverse_key();
-        work.reverse.location = work.entry.location;
-        work.entry.remove(tables);
-        work.reverse.remove(tables);
+        flows::remove(tables, work);
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use crate::outcome::Outcome;
 use crate::packet::{Packet, Redirect};
 use crate::tables::{DEVICES, Tables};
 use crate::work::Work;
-use crate::{addresses, entry};
+use crate::{addresses, flows};
 
 /// Takes a packet of `work.entry` that came from the network and is about to enter the stack.
 #[inline(never)]
@@ -34,7 +34,7 @@ pub fn enter_stack<const N: usize, P: Packet, T: Tables>(
         return Outcome::Pass;
     }
     // The flow's next packet must come here too, and not take the fast path.
-    entry::clear_stamp(tables, &work.entry.key);
+    flows::forget_next_hop(tables, work);
     packet.redirect(work.settings.host_device, Redirect::Ingress);
     Outcome::Redirected
 }

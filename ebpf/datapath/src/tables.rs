@@ -4,34 +4,27 @@ use core::ptr;
 
 use bytemuck::Pod;
 pub use fairlead_abi::maps::*;
-use fairlead_abi::{Counter, Event, Flow, FlowKey, Tick, V4};
+use fairlead_abi::{Counter, Event, Tick};
 
-#[inline(always)]
-pub const fn confirmed<const N: usize>() -> Table<FlowKey<N>, Flow<N>> {
-    Table::new(if N == V4 {
-        TableId::FlowsV4
-    } else {
-        TableId::FlowsV6
-    })
-}
-
-#[inline(always)]
-pub const fn pending<const N: usize>() -> Table<FlowKey<N>, Flow<N>> {
-    Table::new(if N == V4 {
-        TableId::PendingV4
-    } else {
-        TableId::PendingV6
-    })
-}
+use crate::flow_table::{FlowArrays, FlowStore};
+use crate::words::Words;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Insert {
     OrReplace,
     IfAbsent,
-    IfPresent,
 }
 
 pub trait Tables {
+    type Words: Words;
+    type FlowArrays<const N: usize>: FlowArrays;
+
+    /// An element of an array that other CPUs change.
+    fn words<V>(&mut self, table: Table<u32, V>, index: u32) -> Option<Self::Words>;
+    /// The flow table, for the fast path. None while flows are in two tables.
+    fn flow_arrays<const N: usize>(&mut self) -> Option<Self::FlowArrays<N>>;
+    fn flows<const N: usize>(&mut self) -> impl FlowStore<N>;
+
     /// The entry itself. In a hash, another CPU may change it, or delete it and reuse it for
     /// another key, at any moment: what decides a backend or a verdict needs [`Self::read`].
     fn get<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) -> Option<&mut V>;
@@ -67,8 +60,8 @@ pub trait Tables {
     ) -> bool;
     fn remove<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K);
 
-    fn now(&mut self) -> Tick;
-    /// A number that is cheap to read, and stays the same only while `now` does.
+    fn read_clock(&mut self) -> Tick;
+    /// A number that is cheap to read, and stays the same only while the clock does.
     fn jiffies(&mut self) -> u64;
     fn random(&mut self) -> u32;
     /// Calls `step` with `0..times` until it returns false. The verifier checks `step` once and
@@ -90,4 +83,20 @@ pub fn increment<T: Tables + ?Sized>(tables: &mut T, table: Table<u32, u64>, slo
     if let Some(count) = tables.get(table, &u32::from(slot)) {
         *count = count.wrapping_add(1);
     }
+}
+
+/// The time. The clock is read only once in each jiffy.
+#[inline(always)]
+pub fn now<T: Tables>(tables: &mut T) -> Tick {
+    let jiffy = tables.jiffies() as u32;
+    if let Some(&mut last) = tables.get(CLOCK, &0)
+        && (last >> 32) as u32 == jiffy
+    {
+        return Tick(last as u32);
+    }
+    let now = tables.read_clock();
+    if let Some(last) = tables.get(CLOCK, &0) {
+        *last = u64::from(jiffy) << 32 | u64::from(now.0);
+    }
+    now
 }

@@ -6,7 +6,7 @@
 use bytemuck::Zeroable;
 use fairlead_abi::prerouting::ProbeKey;
 use fairlead_abi::{
-    Address, Affinity, AffinityKey, Backend, Choice, Event, Fragment, Frontend, FrontendKey,
+    Address, Affinity, AffinityKey, Backend, Choice, Event, FlowState, Fragment, Frontend, FrontendKey,
     Generation, MemberKey, ParkedFragment, ParkedKey, RangeFlags, RangeKey, Settings,
     SourceRangeKey, Tick, Tuple, V4, V6, flags,
 };
@@ -14,7 +14,8 @@ use fairlead_abi::{
 use crate::addresses;
 use crate::checksum::Csum;
 use crate::entry::Entry;
-use crate::headers::Headers;
+use crate::flow_table::Cursor;
+use crate::headers::{Headers, has_handshake};
 use crate::outcome::Step;
 use crate::packet::{Neighbour, Packet, RouteQuery};
 use crate::pod_routes::PodRoute;
@@ -38,8 +39,8 @@ flags! {
         CREATED_FLOW = 3,
         /// The frontend or masquerading calls for SNAT.
         NEEDS_SNAT = 4,
-        /// The new flow's reverse entry has been inserted.
-        REVERSE_INSERTED = 5,
+        /// That is for masquerading alone, which keeps a port that is free.
+        MASQUERADED = 5,
         /// `routes.flow` was looked up for this packet, which is sent by the neighbour table.
         ROUTED = 6,
         /// That lookup found the MACs and the MTU too.
@@ -60,6 +61,22 @@ flags! {
         DSR = 14,
         /// The packet exceeds its next hop's MTU.
         TOO_BIG = 15,
+        /// The new flow may get another source port than its client's.
+        MAY_CHANGE_PORT = 16,
+        /// The server has kept this connection's last port in TIME-WAIT through a reset.
+        MET_TIME_WAIT = 17,
+        /// The new flow was not inserted: another CPU was first, or there was no room.
+        LOST_RACE = 18,
+        TABLE_FULL = 19,
+        /// The packet completes its flow's handshake, and the flow is to be assured.
+        CONFIRMS_FLOW = 20,
+        WANTS_ROOM = 21,
+        /// A change since the flow was last checked concerns it.
+        STALE = 22,
+        /// The packet is a SYN, for which its flow's backend was looked for in the Service.
+        CHECKED_BACKEND = 23,
+        /// It is still there.
+        BACKEND_LISTED = 24,
     }
 }
 
@@ -67,23 +84,21 @@ flags! {
 #[repr(C)]
 pub struct Work<const N: usize> {
     pub headers: Headers<N>,
-    /// The time, and the jiffy in which this CPU read it. Both outlive the packet.
     pub now: Tick,
-    read_at: u64,
     pub generation: Generation,
     pub flags: WorkFlags,
     pub settings: Settings,
-    /// The flow entry for the packet's direction, and the one for the opposite direction.
+    /// The packet's flow as its direction sees it, and as the table has it.
     pub entry: Entry<N>,
-    pub reverse: Entry<N>,
-    /// Another flow's entry that has the key which a new flow wants for its replies.
-    pub clash: Entry<N>,
-    /// For a packet that leaves the stack, the reverse entry of the flow by which it entered.
-    pub inbound: Entry<N>,
+    pub record: Cursor<N>,
+    /// Another flow: one that has the key which a new flow wants for its replies, or the one by
+    /// which a packet entered the stack that it now leaves.
+    pub other: Cursor<N>,
     pub keys: Keys,
 
     // The state of single steps.
     pub service: Service,
+    pub ports: PortSearch,
     pub policy: Policy,
     pub pod_route: PodRoute,
     pub routes: Routes,
@@ -124,6 +139,14 @@ pub struct Service {
     pub dsr_backend: Backend,
     pub affinity: Affinity,
     pub rendezvous: Rendezvous,
+}
+
+#[derive(Clone, Copy, Zeroable)]
+#[repr(C)]
+pub struct PortSearch {
+    pub attempt: u32,
+    /// How many of the ports so far were held by flows that are still opening.
+    pub handshakes_met: u32,
 }
 
 pub const NEIGHBOUR_SLOTS: usize = 256;
@@ -173,16 +196,6 @@ pub struct Fragments {
 }
 
 impl<const N: usize> Work<N> {
-    #[inline(always)]
-    pub fn read_clock(&mut self, tables: &mut impl Tables) -> Tick {
-        let jiffies = tables.jiffies();
-        if self.read_at != jiffies {
-            self.now = tables.now();
-            self.read_at = jiffies;
-        }
-        self.now
-    }
-
     /// Clears the results that the last packet left.
     #[inline(always)]
     pub fn clear(&mut self) {
@@ -244,10 +257,20 @@ impl<const N: usize> Work<N> {
         self.policy.enforce(tables, &self.entry, &self.pod_route)
     }
 
-    /// Whether `entry` has timed out.
+    /// Whether the flow that was found has timed out.
     #[inline(always)]
-    pub fn is_expired(&self, entry: &Entry<N>) -> bool {
-        (entry.flow).is_idle(self.entry.key.protocol, &self.settings.timeouts, self.now)
+    pub fn is_expired(&self) -> bool {
+        self.record.flow.is_idle(&self.settings.timeouts, self.now)
+    }
+
+    /// Whether each packet is sent as a prerouting probe. A redirected TCP connection stops that
+    /// once it is answered. UDP never does, since it must reach the Service again when the rule and
+    /// its conntrack entry are gone.
+    #[inline(always)]
+    pub fn probes_prerouting(&self) -> bool {
+        self.entry.is_untranslated()
+            && (!has_handshake(self.entry.key.protocol)
+                || matches!(self.record.flow.status.state, FlowState::OPENING | FlowState::CLOSED))
     }
 }
 

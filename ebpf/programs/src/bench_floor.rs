@@ -7,20 +7,21 @@
 mod runtime;
 
 use aya_ebpf::bindings::{TC_ACT_OK, xdp_action};
-use aya_ebpf::btf_maps::{Array, LruHashMap, ProgramArray};
+use aya_ebpf::btf_maps::{LruHashMap, PerCpuArray, ProgramArray};
 use aya_ebpf::macros::{btf_map, classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
-use fairlead_abi::bench_floor::{FLOOR_ENTRIES, FloorTarget, Template};
+use fairlead_abi::bench_floor::{BACKEND_PORT, FloorTarget, Template};
 use fairlead_abi::{Addr, FlowKey, Port, Protocol, Side, Tuple, V4};
 
 #[btf_map(name = "template")]
-static TEMPLATE: Array<Template, 1> = Array::new();
+static TEMPLATE: PerCpuArray<Template, 1> = PerCpuArray::new();
 #[btf_map(name = "xdp_subject")]
 static XDP_SUBJECT: ProgramArray<1> = ProgramArray::new();
 #[btf_map(name = "tc_subject")]
 static TC_SUBJECT: ProgramArray<1> = ProgramArray::new();
+/// The benchmark sets its size.
 #[btf_map(name = "floor_flows")]
-static FLOOR_FLOWS: LruHashMap<FlowKey<V4>, FloorTarget, FLOOR_ENTRIES> = LruHashMap::new();
+static FLOOR_FLOWS: LruHashMap<FlowKey<V4>, FloorTarget, 1> = LruHashMap::new();
 
 #[inline(always)]
 fn frame<T>(start: usize, end: usize) -> Option<&'static mut T> {
@@ -30,7 +31,7 @@ fn frame<T>(start: usize, end: usize) -> Option<&'static mut T> {
 
 #[inline(always)]
 fn restore(start: usize, end: usize) -> Option<()> {
-    // SAFETY: one thread runs the benchmark.
+    // SAFETY: one thread runs the benchmark on each CPU.
     let template = unsafe { &mut *TEMPLATE.get_ptr_mut(0)? };
     template.packet_number = template.packet_number.wrapping_add(1);
     let flow = template.flow();
@@ -111,8 +112,18 @@ fn balance(headers: &mut Headers) -> Option<()> {
         side: Side::NETWORK,
         reserved: 0,
     };
-    // SAFETY: nothing changes the map during a measurement.
-    let target = *unsafe { FLOOR_FLOWS.get(key) }?;
+    // SAFETY: no entry is evicted during a measurement.
+    let target = match unsafe { FLOOR_FLOWS.get(key) } {
+        Some(&target) => target,
+        None => {
+            let target = FloorTarget {
+                address: [10_u16.to_be(), headers.source[1]],
+                port: Port::new(BACKEND_PORT),
+            };
+            FLOOR_FLOWS.insert(key, target, 0).ok()?;
+            target
+        }
+    };
     let (old, new) = (headers.destination, target.address);
     let address = [!old[0], !old[1], new[0], new[1]]
         .into_iter()

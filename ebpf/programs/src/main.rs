@@ -5,19 +5,24 @@
 #![feature(asm_experimental_arch)]
 
 mod fib;
+mod flow_table;
+mod format_1;
 mod link_header;
 mod log;
 mod maps;
+mod requests;
 mod runtime;
 mod scratch;
 mod skb;
 mod sockets;
+mod window;
+mod words;
 mod xdp;
 
 use aya_ebpf::bindings::{TC_ACT_OK, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
-use fairlead_datapath::{Hook, Outcome, Packet, Sum, process};
+use fairlead_datapath::{Hook, Outcome, Packet, Sum, fast_path, slow_path};
 
 use crate::skb::{Skb, TcHook};
 use crate::xdp::Frame;
@@ -26,8 +31,11 @@ const ETHERNET: u32 = 14;
 
 #[inline(always)]
 fn run(packet: &mut impl Packet) -> Option<Outcome> {
+    if let Some(outcome) = fast_path(packet, &mut maps::Maps) {
+        return Some(outcome);
+    }
     let slot = scratch::take()?;
-    let outcome = process(packet, &mut maps::Maps, &mut slot.scratch);
+    let outcome = slow_path(packet, &mut maps::Maps, &mut slot.scratch);
     if log::is_on() {
         fairlead_datapath::log(&mut maps::Maps, &mut slot.scratch);
     }
@@ -38,6 +46,7 @@ fn run(packet: &mut impl Packet) -> Option<Outcome> {
 macro_rules! tc_programs {
     ($($program:ident: $hook:ident, $link_bytes:expr;)*) => {$(
         #[classifier]
+        #[inline(always)]
         pub fn $program(context: TcContext) -> i32 {
             struct This;
             impl TcHook for This {
@@ -66,6 +75,7 @@ tc_programs! {
 }
 
 #[xdp(frags)]
+#[inline(always)]
 pub fn xdp_forward(context: XdpContext) -> u32 {
     match run(&mut Frame::new(&context)) {
         Some(Outcome::Redirected) => xdp_action::XDP_TX,

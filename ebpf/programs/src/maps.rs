@@ -3,21 +3,36 @@
 use core::ffi::c_void;
 use core::ptr;
 
-use aya_ebpf::Global;
-use aya_ebpf::bindings::{BPF_ANY, BPF_EXIST, BPF_F_NO_PREALLOC, BPF_NOEXIST};
-use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
+use aya_ebpf::bindings::{BPF_ANY, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::btf_map;
 use bytemuck::Pod;
 use fairlead_abi::maps::Size::*;
 use fairlead_abi::prerouting::ProbeKey;
 use fairlead_abi::*;
+use fairlead_datapath::flow_table::FlowStore;
 use fairlead_datapath::{Insert, Table, TableId, Tables};
+
+use crate::flow_table::{self, Arrays, Flows};
+use crate::words::MapWords;
+
+/// The shape of the hashes that the agent puts in an array of maps. It names sizes and not types,
+/// since Linux 6.1 would then refuse a hash that was made without BTF.
+#[repr(C)]
+struct InnerHash<const KEY: usize, const VALUE: usize> {
+    r#type: *const [i32; maps::Kind::Hash.number() as usize],
+    key_size: *const [i32; KEY],
+    value_size: *const [i32; VALUE],
+    max_entries: *const [i32; 1],
+    map_flags: *const [i32; BPF_F_NO_PREALLOC as usize],
+}
 
 /// aya's type for each kind of map.
 macro_rules! map_type {
     (Hash, $k:ty, $v:ty, $n:expr) => { HashMap<$k, $v, { $n }, { BPF_F_NO_PREALLOC as usize }> };
     (Array, $k:ty, $v:ty, $n:expr) => { Array<$v, { $n }> };
+    (AlignedArray, $k:ty, $v:ty, $n:expr) => { Array<$v, { $n }, { BPF_F_MMAPABLE as usize }> };
     (PerCpuArray, $k:ty, $v:ty, $n:expr) => { PerCpuArray<$v, { $n }> };
     (LruHash, $k:ty, $v:ty, $n:expr) => { LruHashMap<$k, $v, { $n }> };
     // aya puts the prefix length in front of the key.
@@ -25,48 +40,53 @@ macro_rules! map_type {
     (RingBuf, $k:ty, $v:ty, $n:expr) => { RingBuf<$v, { $n }> };
 }
 
+/// Declares one map, and a module of the same name whose `address` is what helpers take.
+macro_rules! declare_map {
+    ($name:ident, $kind:ident, $k:ty, $v:ty, $n:expr) => {
+        declare_map!($name, $name: map_type!($kind, $k, $v, $n));
+    };
+    ($name:ident, $kind:ident, $k:ty, $v:ty, $n:expr, $outer:ident) => {
+        declare_map!($name, $outer: ArrayOfMaps<InnerHash<{ size_of::<$k>() }, { size_of::<$v>() }>, 1>);
+    };
+    ($name:ident, $pin:ident: $type:ty) => {
+        #[btf_map]
+        #[allow(non_upper_case_globals, reason = "it is the name of the pin")]
+        static $pin: $type = <$type>::new();
+
+        mod $name {
+            #[inline(always)]
+            pub fn address() -> *mut core::ffi::c_void {
+                core::ptr::from_ref(&super::$pin).cast_mut().cast()
+            }
+        }
+    };
+}
+
 macro_rules! declare {
     ($($section:ident {$(
         $(#[$doc:meta])* $constant:ident $id:ident $name:ident: $kind:ident<$key:ty, $value:ty>,
-        $size:expr, $writer:ident, $usage:ident $(, other $other:ident)? $(=> $handle:ident)?;
+        $size:expr, $writer:ident, $usage:ident $(, outer $outer:ident)? $(=> $handle:ident)?;
     )*})*) => {
-        $($(
-            #[btf_map]
-            #[allow(non_upper_case_globals, reason = "it is the name of the pin")]
-            static $name: map_type!($kind, $key, $value, $size.declared()) =
-                <map_type!($kind, $key, $value, $size.declared())>::new();
-            $(
-                #[btf_map]
-                #[allow(non_upper_case_globals, reason = "the loader knows it by this name")]
-                static $other: map_type!($kind, $key, $value, 1) =
-                    <map_type!($kind, $key, $value, 1)>::new();
-            )?
-        )*)*
+        $($(declare_map!($name, $kind, $key, $value, $size.declared() $(, $outer)?);)*)*
 
+        /// For a map that grows, this is the outer one.
         #[inline(always)]
-        fn map(id: TableId) -> *mut c_void {
+        pub fn map(id: TableId) -> *mut c_void {
             match id {
-                $($(TableId::$id => ptr::from_ref(&$name).cast_mut().cast(),)*)*
+                $($(TableId::$id => $name::address(),)*)*
             }
         }
 
-        /// A flow table's second table, during a resize. Otherwise the verifier removes its uses.
         #[inline(always)]
-        fn other_map(id: TableId) -> Option<*mut c_void> {
-            let other: *const c_void = match id {
-                $($($(TableId::$id => ptr::from_ref(&$other).cast(),)?)*)*
-                _ => return None,
-            };
-            (IS_RESIZING.load() != 0).then_some(other.cast_mut())
+        fn grows(id: TableId) -> bool {
+            match id {
+                $($(TableId::$id => const { TableId::$id.spec().outer.is_some() },)*)*
+            }
         }
     };
 }
 
 with_maps!(declare);
-
-// SAFETY: nothing else has the name, by which the loader sets it.
-#[unsafe(export_name = "RESIZING")]
-static IS_RESIZING: Global<u8> = Global::new(0);
 
 pub struct Maps;
 
@@ -94,21 +114,24 @@ unsafe fn copy<V>(from: *const V, to: *mut V) {
 
 #[inline(always)]
 fn element<K, V>(table: &Table<K, V>, key: &K) -> *mut V {
-    let value = look_up(map(table.id()), key);
-    match other_map(table.id()) {
-        Some(other) if value.is_null() => look_up(other, key).cast(),
-        _ => value.cast(),
+    let mut map = map(table.id());
+    if grows(table.id()) {
+        map = look_up(map, &0_u32);
+        if map.is_null() {
+            return ptr::null_mut();
+        }
     }
+    look_up(map, key).cast()
 }
 
 #[inline(always)]
-fn look_up<K>(map: *mut c_void, key: &K) -> *mut c_void {
+pub fn look_up<K>(map: *mut c_void, key: &K) -> *mut c_void {
     // SAFETY: the verifier checks the key's size.
     unsafe { helpers::bpf_map_lookup_elem(map, ptr::from_ref(key).cast()) }
 }
 
 #[inline(always)]
-fn update<K, V>(map: *mut c_void, key: &K, value: &V, flags: u32) -> bool {
+pub fn update<K, V>(map: *mut c_void, key: &K, value: &V, flags: u32) -> bool {
     let (key, value) = (ptr::from_ref(key).cast(), ptr::from_ref(value).cast());
     // SAFETY: the verifier checks both sizes.
     let result = unsafe { helpers::bpf_map_update_elem(map, key, value, flags.into()) };
@@ -117,12 +140,30 @@ fn update<K, V>(map: *mut c_void, key: &K, value: &V, flags: u32) -> bool {
 }
 
 #[inline(always)]
-fn delete<K>(map: *mut c_void, key: &K) {
+pub fn delete<K>(map: *mut c_void, key: &K) {
     // SAFETY: the verifier checks the key's size.
     unsafe { helpers::bpf_map_delete_elem(map, ptr::from_ref(key).cast()) };
 }
 
 impl Tables for Maps {
+    type Words = MapWords;
+    type FlowArrays<const N: usize> = Arrays<N, false>;
+
+    #[inline(always)]
+    fn words<V>(&mut self, table: Table<u32, V>, index: u32) -> Option<MapWords> {
+        MapWords::new(element(&table, &index))
+    }
+
+    #[inline(always)]
+    fn flow_arrays<const N: usize>(&mut self) -> Option<Arrays<N, false>> {
+        (!flow_table::is_moving()).then_some(Arrays)
+    }
+
+    #[inline(always)]
+    fn flows<const N: usize>(&mut self) -> impl FlowStore<N> {
+        Flows
+    }
+
     #[inline(always)]
     fn get<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) -> Option<&mut V> {
         let value = element(&table, key);
@@ -151,32 +192,20 @@ impl Tables for Maps {
         value: &V,
         how: Insert,
     ) -> bool {
-        let other = other_map(table.id());
-        match (how, other) {
-            // Hooks that look there first would go on finding the replaced entry.
-            (Insert::OrReplace, Some(other)) => delete(other, key),
-            (Insert::IfAbsent, Some(other)) if !look_up(other, key).is_null() => return false,
-            _ => {}
-        }
         let flags = match how {
             Insert::OrReplace => BPF_ANY,
             Insert::IfAbsent => BPF_NOEXIST,
-            Insert::IfPresent => BPF_EXIST,
         };
         update(map(table.id()), key, value, flags)
-            || (how == Insert::IfPresent && other.is_some_and(|it| update(it, key, value, flags)))
     }
 
     #[inline(always)]
     fn remove<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) {
-        if let Some(other) = other_map(table.id()) {
-            delete(other, key);
-        }
         delete(map(table.id()), key);
     }
 
     #[inline(always)]
-    fn now(&mut self) -> Tick {
+    fn read_clock(&mut self) -> Tick {
         // SAFETY: no preconditions.
         Tick::from_nanos(unsafe { helpers::bpf_ktime_get_coarse_ns() })
     }
@@ -215,7 +244,7 @@ impl Tables for Maps {
 }
 
 #[inline(always)]
-fn repeat<F: FnMut(u32) -> bool>(times: u32, mut step: F) {
+pub fn repeat<F: FnMut(u32) -> bool>(times: u32, mut step: F) {
     extern "C" fn callback<F: FnMut(u32) -> bool>(index: u64, step: &mut F) -> u64 {
         let mut stop = u64::from(!step(index as u32));
         // SAFETY: touches one register. The verifier must see that the result is 0 or 1.

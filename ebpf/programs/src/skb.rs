@@ -16,10 +16,11 @@ use bytemuck::Pod;
 use fairlead_abi::{HANDLED_MARK, IfIndex, MASQUERADE_MARK, Mac, Protocol, Tuple, V4};
 use fairlead_datapath::{
     ChecksumChange, Hook, Neighbour, Packet, PacketType, Redirect, Requeued, RouteQuery, Routed,
-    Sum,
+    Sum, Window,
 };
 
 use crate::ETHERNET;
+use crate::window::Direct;
 
 /// Values of `tc_index`, which a packet keeps when it is queued again and the stack does not read.
 const PROBE_INDEX: u32 = 0xfa1d;
@@ -285,6 +286,38 @@ impl<H: TcHook> Packet for Skb<H> {
             size_of_val(&key) as u32,
             0
         ))
+    }
+
+    #[inline(always)]
+    fn is_tagged(&self) -> bool {
+        matches!(field!(self, tc_index), PROBE_INDEX | COPY_INDEX)
+            || (H::HOOK == Hook::FromNetwork && field!(self, mark) == HANDLED_MARK)
+    }
+
+    #[inline(always)]
+    fn window(&mut self, bytes: u32) -> Option<impl Window> {
+        let (start, end): (*mut u8, *mut u8);
+        // SAFETY: only reads the context. The verifier turns both fields into pointers, which the
+        // compiler would treat as 32-bit numbers if it saw the loads.
+        unsafe {
+            core::arch::asm!(
+                "{start} = *(u32 *)({context} + {data})",
+                "{end} = *(u32 *)({context} + {data_end})",
+                context = in(reg) self.0,
+                start = out(reg) start,
+                end = out(reg) end,
+                data = const offset_of!(__sk_buff, data),
+                data_end = const offset_of!(__sk_buff, data_end),
+                options(readonly, nostack),
+            );
+        }
+        (self.hidden() == 0 && start.wrapping_add(bytes as usize) <= end).then_some(Direct(start))
+    }
+
+    #[inline(always)]
+    fn add_to_sum(&mut self, difference: u16) {
+        // It fails if the NIC supplied none.
+        let _ = helper!(bpf_csum_update(self, difference.into()));
     }
 
     #[inline(always)]

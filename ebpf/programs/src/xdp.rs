@@ -7,8 +7,10 @@ use aya_ebpf::programs::XdpContext;
 use bytemuck::Pod;
 use fairlead_abi::{IfIndex, Mac, Protocol, Tuple};
 use fairlead_datapath::{
-    ChecksumChange, Hook, Neighbour, Packet, Redirect, RouteQuery, Routed, Sum,
+    ChecksumChange, Hook, Neighbour, Packet, Redirect, RouteQuery, Routed, Sum, Window,
 };
+
+use crate::window::Direct;
 
 /// Holds the context of the running program, so the pointer is valid in every method.
 pub struct Frame(*mut xdp_md);
@@ -78,6 +80,12 @@ impl Packet for Frame {
     #[inline(always)]
     fn is_from_node(&self) -> bool {
         false
+    }
+
+    #[inline(always)]
+    fn window(&mut self, bytes: u32) -> Option<impl Window> {
+        let (start, end) = self.bounds();
+        (start + bytes as usize <= end).then_some(Direct(start as *mut u8))
     }
 
     #[inline(always)]

@@ -81,7 +81,7 @@ fn restarts_lose_nothing_with_either_mechanism() {
             restart("--max-flows=32768");
         });
     }
-    assert_eq!(node.maps().max_flows(), 32768);
+    assert_eq!(node.max_flows(), 32768);
 }
 
 #[test]

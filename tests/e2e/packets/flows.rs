@@ -1,15 +1,13 @@
-//! The flow table: what keeps a flow, what ends it, and who gets which port.
+//! What keeps a flow, and what ends it.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use fairlead_abi::{ChoiceFlags, Counter, Protocol, SNAT_PORTS, Tick, maps};
-use fairlead_kernel::FlowTables;
-use fairlead_lab::Family;
-use fairlead_lab::addresses::{nth, outside_subnet};
-use fairlead_lab::rig::{At, Frame, Rig, Segment, node_ip, outside_ip, pod_ip, remote_pod_ip};
+use fairlead_abi::{ChoiceFlags, Counter, DropReason, FlowState, Port, Protocol, RuleListId, Subject};
+use fairlead_lab::rig::{At, Frame, Rig, Segment, Verdict, outside_ip, pod_ip, remote_pod_ip};
+use fairlead_lab::{Family, SeenFlow};
 
-use super::{MAX_FLOWS, at, check_all, frontend, reversed};
+use super::{at, check_all, frontend, remote_backends, reversed};
 
 #[test]
 fn flows_live_and_end_as_they_should() {
@@ -17,27 +15,22 @@ fn flows_live_and_end_as_they_should() {
         only_a_new_sequence_number_starts_afresh,
         tcp_keeps_its_backend_and_udp_follows_the_members,
         one_port_dials_two_frontends_with_one_backend,
-        the_node_and_a_pod_want_one_port,
-        a_pod_never_takes_a_port_of_the_node,
         a_closed_connections_ports_serve_the_next,
         a_new_pod_inherits_no_flows,
-        a_lost_half_is_rebuilt,
         an_ignored_reset_ends_nothing,
+        a_reset_or_fin_outside_the_window_changes_nothing,
+        a_forged_syn_harms_no_connection,
+        a_client_that_lost_its_connection_opens_another,
+        a_servers_syn_is_subject_to_policy,
+        only_the_flows_that_a_change_concerns_are_checked,
         idle_flows_expire,
     ]);
 }
 
-#[test]
-fn floods_spare_established_flows() {
-    check_all(&[
-        a_flood_spares_idle_connections,
-        closed_flows_give_their_ports_back,
-    ]);
-}
-
-fn remote_backends(family: Family, pods: std::ops::Range<u32>) -> Vec<SocketAddr> {
-    pods.map(|pod| at(remote_pod_ip(family, pod), 8080))
-        .collect()
+#[track_caller]
+fn flow_of(rig: &Rig, ends: (SocketAddr, SocketAddr)) -> SeenFlow {
+    let found = rig.flows().into_iter().find(|it| it.original == ends);
+    found.expect("a flow")
 }
 
 fn only_a_new_sequence_number_starts_afresh(rig: &Rig, family: Family) {
@@ -101,36 +94,6 @@ fn one_port_dials_two_frontends_with_one_backend(rig: &Rig, family: Family) {
     }
 }
 
-fn the_node_and_a_pod_want_one_port(rig: &Rig, family: Family) {
-    let pods = (at(pod_ip(family, 0), 43_000), at(outside_ip(family), 443));
-    let taken = rig.connect(At::FromPod(0), pods, At::FromNetwork);
-    let moved = rig.connect(At::ToNetwork, taken, At::FromNetwork);
-    assert_eq!(moved.0.ip(), node_ip(family));
-    assert_ne!(moved, taken);
-    assert_eq!(
-        rig.send(At::FromNetwork, reversed(taken), Segment::ACK)
-            .ends(),
-        reversed(pods)
-    );
-}
-
-fn a_pod_never_takes_a_port_of_the_node(rig: &Rig, family: Family) {
-    // Pods pick at random, so the node holds enough for 500 of them to meet one all but surely.
-    let server = at(outside_ip(family), 444);
-    let first = *SNAT_PORTS.start();
-    let held = first..first + 1000;
-    for port in held.clone() {
-        let own = (at(node_ip(family), port), server);
-        assert_eq!(rig.connect(At::ToNetwork, own, At::FromNetwork), own);
-    }
-    for port in 1..=500 {
-        let ends = (at(pod_ip(family, 0), port), server);
-        let seen = rig.send(At::FromPod(0), ends, Segment::SYN);
-        assert!(!held.contains(&seen.source.port()));
-    }
-    edit_flows(rig, |_, _| false);
-}
-
 fn a_closed_connections_ports_serve_the_next(rig: &Rig, family: Family) {
     let ends = (at(pod_ip(family, 0), 48_000), frontend(family, 5));
     let backends = remote_backends(family, 30..33);
@@ -156,78 +119,133 @@ fn a_new_pod_inherits_no_flows(rig: &Rig, family: Family) {
     };
     assert_eq!(reply(), ends.0);
     rig.add_pod(2, 1);
-    rig.maps().generation.raise().unwrap();
+    rig.maps().generation.raise([ends.0.ip().into()]).unwrap();
     assert_eq!(reply(), seen.0);
     rig.add_pod(1, 1);
 }
 
-/// Applies `edit` to every entry, and removes those for which it says false.
-fn edit_flows(rig: &Rig, edit: impl Fn(SocketAddr, &mut Tick) -> bool) {
-    fn of<const N: usize>(tables: &FlowTables<N>, edit: &impl Fn(SocketAddr, &mut Tick) -> bool) {
-        for table in [&tables.confirmed, &tables.pending] {
-            for (key, mut flow) in table.entries().map(Result::unwrap).collect::<Vec<_>>() {
-                flow.next_hop.resolved_at = Tick(0);
-                if edit(
-                    at(key.tuple.source.ip(), key.tuple.source_port.number()),
-                    &mut flow.last_seen,
-                ) {
-                    table.insert(&key, &flow).unwrap();
-                } else {
-                    table.remove(&key).unwrap();
-                }
-            }
-        }
-    }
-    of(&rig.maps().flows_v4, &edit);
-    of(&rig.maps().flows_v6, &edit);
-}
-
-fn a_lost_half_is_rebuilt(rig: &Rig, family: Family) {
-    let ends = (at(outside_ip(family), 45_000), frontend(family, 4));
-    rig.serve(
-        ends.1,
-        Protocol::TCP,
-        &remote_backends(family, 20..21),
-        ChoiceFlags::SNAT,
-    );
-    let seen = rig.connect(At::Xdp, ends, At::Xdp);
-    let directions = [(ends, seen), (reversed(seen), reversed(ends))];
-    for [(kept, _), (lost, translated)] in [directions, [directions[1], directions[0]]] {
-        edit_flows(rig, |source, _| source != lost.0);
-        rig.send(At::Xdp, kept, Segment::ACK);
-        assert_eq!(rig.send(At::Xdp, lost, Segment::ACK).ends(), translated);
-    }
-}
-
 fn an_ignored_reset_ends_nothing(rig: &Rig, family: Family) {
-    let confirmed = || {
-        rig.maps().flows_v4.confirmed.count().unwrap()
-            + rig.maps().flows_v6.confirmed.count().unwrap()
-    };
-    let before = confirmed();
     let ends = (at(pod_ip(family, 0), 46_000), at(outside_ip(family), 443));
+    let is_assured = || flow_of(rig, ends).is_assured;
     let seen = rig.connect(At::FromPod(0), ends, At::FromNetwork);
-    assert_eq!(confirmed(), before + 2);
+    assert!(is_assured());
     rig.send(At::FromNetwork, reversed(seen), Segment::RST);
-    assert_eq!(confirmed(), before);
+    assert!(!is_assured());
 
-    let later = Segment::tcp(0x10, 1 << 30, 1 << 31);
-    assert_eq!(
-        rig.send(At::FromNetwork, reversed(seen), later).ends(),
-        reversed(ends)
-    );
-    assert_eq!(rig.send(At::FromPod(0), ends, later).ends(), seen);
-    assert_eq!(confirmed(), before + 2);
+    let reply = rig.send(At::FromNetwork, reversed(seen), Segment::ACK);
+    assert_eq!(reply.ends(), reversed(ends));
+    assert!(is_assured());
 
     rig.send(At::FromPod(0), ends, Segment::FIN);
-    assert_eq!(confirmed(), before + 2);
+    assert!(is_assured());
     rig.send(At::FromNetwork, reversed(seen), Segment::FIN);
-    assert_eq!(rig.send(At::FromPod(0), ends, later).ends(), seen);
-    assert_eq!(confirmed(), before);
+    assert_eq!(rig.send(At::FromPod(0), ends, Segment::ACK).ends(), seen);
+    assert!(!is_assured());
+}
+
+fn a_reset_or_fin_outside_the_window_changes_nothing(rig: &Rig, family: Family) {
+    const FAR: u32 = 1 << 30;
+    let ends = (at(pod_ip(family, 0), 46_001), at(outside_ip(family), 443));
+    let seen = rig.connect(At::FromPod(0), ends, At::FromNetwork);
+    let from_server = |flags, sequence| {
+        rig.send(At::FromNetwork, reversed(seen), Segment::tcp(flags, sequence, 1001));
+        flow_of(rig, ends).state
+    };
+    assert_eq!(from_server(0x04, FAR), FlowState::CONFIRMED);
+    assert_eq!(from_server(0x11, FAR), FlowState::CONFIRMED);
+    // The window moves with what the client acknowledges.
+    rig.send(At::FromPod(0), ends, Segment::tcp(0x10, 1001, FAR));
+    assert_eq!(from_server(0x04, 5001), FlowState::CONFIRMED);
+    assert_eq!(from_server(0x04, FAR), FlowState::CLOSED);
+}
+
+fn a_forged_syn_harms_no_connection(rig: &Rig, family: Family) {
+    let ends = (at(outside_ip(family), 46_002), frontend(family, 6));
+    let backends = remote_backends(family, 0..16);
+    rig.serve(ends.1, Protocol::TCP, &backends, ChoiceFlags::SNAT);
+    let seen = rig.connect(At::Xdp, ends, At::Xdp);
+    for sequence in 1..10 {
+        // Also if the server is slow to answer.
+        rig.age_flows(1);
+        let forged = Segment::tcp(0x02, sequence << 20, 0);
+        assert_eq!(rig.send(At::Xdp, ends, forged).ends(), seen);
+        assert!(flow_of(rig, ends).is_assured);
+    }
+    rig.send(At::Xdp, reversed(seen), Segment::tcp(0x02, 1 << 20, 0));
+    assert_eq!(rig.send(At::Xdp, ends, Segment::ACK).ends(), seen);
+    assert_eq!(rig.send(At::Xdp, reversed(seen), Segment::ACK).ends(), reversed(ends));
+    assert!(flow_of(rig, ends).is_assured);
+}
+
+fn a_client_that_lost_its_connection_opens_another(rig: &Rig, family: Family) {
+    let ends = (at(pod_ip(family, 0), 46_003), frontend(family, 7));
+    let backends = remote_backends(family, 40..43);
+    let serve = |n: usize| rig.serve(ends.1, Protocol::TCP, &[backends[n]], ChoiceFlags::NONE);
+    let syn = || rig.send(At::FromPod(0), ends, Segment::SYN).destination;
+    serve(0);
+    let seen = rig.connect(At::FromPod(0), ends, At::FromNetwork);
+    serve(1);
+    // A server that still has the connection answers with an ACK, and the client resets that.
+    assert_eq!(syn(), backends[0]);
+    rig.send(At::FromNetwork, reversed(seen), Segment::tcp(0x10, 5001, 1001));
+    rig.send(At::FromPod(0), ends, Segment::RST);
+    assert_eq!(rig.connect(At::FromPod(0), ends, At::FromNetwork).1, backends[1]);
+
+    // One that has left the Service may never answer.
+    serve(2);
+    assert_eq!(syn(), backends[1]);
+    rig.age_flows(2);
+    assert_eq!(syn(), backends[2]);
+}
+
+fn set_ingress_rules(rig: &Rig, family: Family, pod: u32, ingress_rules: RuleListId) {
+    let (locals, address) = (&rig.maps().locals, pod_ip(family, pod).into());
+    let mut local = locals.get(&address).unwrap().unwrap();
+    local.ingress_rules = ingress_rules;
+    locals.insert(&address, &local).unwrap();
+}
+
+fn a_servers_syn_is_subject_to_policy(rig: &Rig, family: Family) {
+    let ends = (at(pod_ip(family, 2), 46_004), at(remote_pod_ip(family, 0), 80));
+    rig.connect(At::FromPod(2), ends, At::FromNetwork);
+    let passes = |segment| {
+        let (verdict, _) = rig.run(At::FromNetwork, &Frame::new(ends.1, ends.0, segment));
+        verdict != Verdict::Drop
+    };
+    assert!(passes(Segment::SYN));
+    set_ingress_rules(rig, family, 2, RuleListId::CLOSED);
+    assert!(!passes(Segment::SYN));
+    assert!(passes(Segment::ACK));
+    set_ingress_rules(rig, family, 2, RuleListId::OPEN);
+}
+
+/// The rules change behind the flow's back, so it is denied exactly when it is evaluated again.
+fn only_the_flows_that_a_change_concerns_are_checked(rig: &Rig, family: Family) {
+    let (client, service) = (outside_ip(family), frontend(family, 8));
+    let backend = at(pod_ip(family, 2), 8080);
+    rig.serve(service, Protocol::TCP, &[backend], ChoiceFlags::NONE);
+    let port = |number| Subject::port(Protocol::TCP, Port::new(number));
+    let concerned = [client.into(), service.ip().into(), backend.ip().into(), port(80), Subject::ALL_FLOWS];
+    for (source_port, subject) in (46_010..).zip(concerned) {
+        let ends = (at(client, source_port), service);
+        rig.connect(At::FromNetwork, ends, At::FromPod(2));
+        set_ingress_rules(rig, family, 2, RuleListId::CLOSED);
+        let generation = &rig.maps().generation;
+        generation.raise([pod_ip(family, 1).into(), port(81)]).unwrap();
+        rig.send(At::FromNetwork, ends, Segment::ACK);
+        // A later change to something else does not hide it.
+        generation.raise([subject]).unwrap();
+        generation.raise([port(81)]).unwrap();
+        for _ in 0..2 {
+            let reason = rig.refusal(At::FromNetwork, &Frame::new(ends.0, ends.1, Segment::ACK));
+            assert_eq!(reason, DropReason::IngressPolicy);
+        }
+        set_ingress_rules(rig, family, 2, RuleListId::OPEN);
+    }
 }
 
 fn idle_flows_expire(rig: &Rig, family: Family) {
-    let ends = (at(pod_ip(family, 0), 47_000), at(outside_ip(family), 53));
+    let ends = (at(pod_ip(family, 0), 47_000), at(outside_ip(family), 123));
     let seen = rig.send(At::FromPod(0), ends, Segment::Udp).ends();
     let reply = || {
         rig.send(At::FromNetwork, reversed(seen), Segment::Udp)
@@ -236,79 +254,21 @@ fn idle_flows_expire(rig: &Rig, family: Family) {
     assert_eq!(reply(), ends.0);
     let mut usual = 0;
     rig.change_settings(|settings| usual = std::mem::replace(&mut settings.timeouts.datagram, 1));
-    edit_flows(rig, |_, last_seen| {
-        last_seen.0 -= 2;
-        true
-    });
+    rig.age_flows(2);
     assert_eq!(reply(), seen.0);
     rig.change_settings(|settings| settings.timeouts.datagram = usual);
-}
 
-fn a_flood_spares_idle_connections(rig: &Rig, family: Family) {
-    let service = frontend(family, 0);
-    for protocol in [Protocol::TCP, Protocol::UDP] {
-        rig.serve(
-            service,
-            protocol,
-            &remote_backends(family, 0..16),
-            ChoiceFlags::SNAT,
-        );
-    }
-    let connect = |port| {
-        let ends = (at(outside_ip(family), port), service);
-        (ends, rig.connect(At::Xdp, ends, At::Xdp))
-    };
-    let idle: Vec<_> = (1000..1100).map(connect).collect();
+    // Only the sweep frees the room of an established flow that gets no more packets.
     let confirmed = rig.maps().counter(Counter::FlowsConfirmed).unwrap();
-
-    assert!(10 * MAX_FLOWS > maps::pending_entries(MAX_FLOWS));
-    for n in 0..10 * MAX_FLOWS {
-        let source = at(nth(outside_subnet(family), 100 + n % 2), n as u16);
-        let segment = if n % 4 < 2 {
-            Segment::SYN
-        } else {
-            Segment::Udp
-        };
-        rig.run(At::Xdp, &Frame::new(source, service, segment));
-    }
-    // A client that never saw the answer cannot finish the handshake either.
-    let forged = (at(outside_ip(family), 2000), service);
-    let seen = rig.send(At::Xdp, forged, Segment::SYN).ends();
-    rig.send(At::Xdp, reversed(seen), Segment::SYN_ACK);
-    rig.send(At::Xdp, forged, Segment::tcp(0x10, 1001, 1 << 31));
-    assert_eq!(
-        rig.maps().counter(Counter::FlowsConfirmed).unwrap(),
-        confirmed
-    );
-
-    for (ends, seen) in idle {
-        assert_eq!(
-            rig.send(At::Xdp, reversed(seen), Segment::ACK).ends(),
-            reversed(ends)
-        );
-        assert_eq!(rig.send(At::Xdp, ends, Segment::ACK).ends(), seen);
-    }
-}
-
-fn closed_flows_give_their_ports_back(_: &Rig, family: Family) {
-    // Large enough that the closed flows are still remembered.
-    Rig::with(1, 1 << 18, |rig| {
-        let server = at(outside_ip(family), 443);
-        for n in 0..SNAT_PORTS.len() as u16 + 3000 {
-            let send = |segment| {
-                rig.run(
-                    At::FromPod(0),
-                    &Frame::new(at(pod_ip(family, 0), 1 + n), server, segment),
-                )
-            };
-            send(Segment::SYN);
-            send(Segment::RST);
-        }
-        assert_eq!(rig.drops(), []);
-        rig.connect(
-            At::FromPod(0),
-            (at(pod_ip(family, 0), 60_000), server),
-            At::FromNetwork,
-        );
-    });
+    let seen = rig.send(At::FromPod(0), ends, Segment::Udp).ends();
+    rig.send(At::FromNetwork, reversed(seen), Segment::Udp);
+    rig.send(At::FromPod(0), ends, Segment::Udp);
+    assert_eq!(rig.maps().counter(Counter::FlowsConfirmed).unwrap(), confirmed + 1);
+    rig.sweep();
+    assert!(flow_of(rig, ends).is_assured);
+    rig.change_settings(|it| usual = std::mem::replace(&mut it.timeouts.datagram_stream, 1));
+    rig.age_flows(3);
+    assert_eq!(rig.sweep().removed, 1);
+    assert!(rig.flows().iter().all(|it| it.original != ends));
+    rig.change_settings(|settings| settings.timeouts.datagram_stream = usual);
 }

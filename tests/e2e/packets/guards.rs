@@ -159,7 +159,7 @@ fn a_cut_connection_stays_cut(rig: &Rig, family: Family) {
                 },
             )
             .unwrap();
-        rig.maps().generation.raise().unwrap();
+        rig.maps().generation.raise_for_all().unwrap();
     };
     let reply = Frame::new(ends.1, ends.0, Segment::ACK);
     let attempts = [

@@ -1,17 +1,20 @@
 //! The real programs on made-up packets, with every checksum read back independently.
 
+mod concurrency;
 mod errors;
+mod fairness;
 mod flows;
 mod fragments;
 mod guards;
 mod resize;
+mod source_ports;
 mod translation;
 
 use std::net::{IpAddr, SocketAddr};
 
 use fairlead_lab::Family;
 use fairlead_lab::addresses::{load_balancer_range, nth};
-use fairlead_lab::rig::Rig;
+use fairlead_lab::rig::{Rig, remote_pod_ip};
 
 const MAX_FLOWS: u32 = 4096;
 
@@ -21,6 +24,10 @@ fn at(ip: IpAddr, port: u16) -> SocketAddr {
 
 fn frontend(family: Family, n: u32) -> SocketAddr {
     at(nth(load_balancer_range(family), 1 + n), 80)
+}
+
+fn remote_backends(family: Family, pods: std::ops::Range<u32>) -> Vec<SocketAddr> {
+    Vec::from_iter(pods.map(|pod| at(remote_pod_ip(family, pod), 8080)))
 }
 
 fn reversed((from, to): (SocketAddr, SocketAddr)) -> (SocketAddr, SocketAddr) {

@@ -1,60 +1,49 @@
-//! Half way through a resize, a flow's two directions meet hooks that write different tables.
+//! At each step of a resize, a flow's two directions may meet different programs.
 
-use fairlead_abi::maps::programs;
-use fairlead_abi::{ChoiceFlags, Protocol, Timeouts};
-use fairlead_kernel::{Programs, flows};
-use fairlead_lab::rig::{At, Rig, Segment, pod_ip, remote_pod_ip};
-use fairlead_lab::{Family, wait_until};
+use fairlead_abi::{ChoiceFlags, Protocol};
+use fairlead_kernel::Programs;
+use fairlead_lab::rig::{At, Rig, Segment, outside_ip};
+use fairlead_lab::{Family, SeenFlow};
 
-use super::{MAX_FLOWS, at, frontend, reversed};
+use super::{MAX_FLOWS, at, frontend, remote_backends, reversed};
 
 #[test]
 fn hooks_agree_while_flows_move() {
-    Rig::mid_resize(1, MAX_FLOWS, |rig, [old, new]| {
-        // They load on first use, which on a slow machine would let a flow expire.
-        for name in [programs::FROM_POD, programs::FROM_NETWORK] {
-            assert_ne!(old.id(name).unwrap(), new.id(name).unwrap());
-        }
+    Rig::mid_resize(1, MAX_FLOWS, |rig, resize| {
+        let (plain, moving) = (rig.datapath().programs(), resize.programs());
+        let mut open = Vec::new();
         for family in Family::BOTH {
-            an_expired_flows_port_serves_the_next(rig, family, 40_000, [&old, &new]);
-            an_expired_flows_port_serves_the_next(rig, family, 40_001, [&new, &old]);
+            let backends = remote_backends(family, 0..16);
+            rig.serve(frontend(family, 0), Protocol::TCP, &backends, ChoiceFlags::SNAT);
         }
-    });
-}
+        let send = |programs: &Programs, ends, segment| {
+            rig.switch_to(programs);
+            rig.send(At::FromNetwork, ends, segment).ends()
+        };
+        // Each call finishes the handshakes that the last one began.
+        let mut step = |port, [requests, replies]: [&Programs; 2]| {
+            for &(ends, seen) in &open {
+                assert_eq!(send(replies, reversed(seen), Segment::SYN_ACK), reversed(ends));
+                assert_eq!(send(requests, ends, Segment::ACK), seen);
+            }
+            for family in Family::BOTH {
+                let ends = (at(outside_ip(family), port), frontend(family, 0));
+                open.push((ends, send(requests, ends, Segment::SYN)));
+            }
+        };
+        step(1, [plain, moving]);
+        step(2, [moving, plain]);
+        step(3, [plain, moving]);
+        assert_eq!(SeenFlow::all(resize.new_maps()), []);
+        resize.take_new_flows().unwrap();
+        step(4, [moving, moving]);
+        assert_eq!(SeenFlow::all(resize.new_maps()).len(), 2);
+        resize.move_flows(rig.maps()).unwrap();
+        step(5, [moving, moving]);
 
-/// The replies' hook looks first in the table that held the expired flow.
-fn an_expired_flows_port_serves_the_next(
-    rig: &Rig,
-    family: Family,
-    port: u16,
-    [replies, requests]: [&Programs; 2],
-) {
-    let (client, backend) = (
-        at(pod_ip(family, 0), port),
-        at(remote_pod_ip(family, 0), 53),
-    );
-    let ask = |programs, service| {
-        rig.serve(service, Protocol::UDP, &[backend], ChoiceFlags::NONE);
-        rig.switch_to(programs);
-        let seen = rig.send(At::FromPod(0), (client, service), Segment::Udp);
-        assert_eq!(seen.ends(), (client, backend));
-    };
-    let answered_by = || {
-        rig.switch_to(replies);
-        let reply = rig.send(At::FromNetwork, reversed((client, backend)), Segment::Udp);
-        reply.source
-    };
-    let [expired, next] = [0, 1].map(|n| frontend(family, n));
-    ask(replies, expired);
-    assert_eq!(answered_by(), expired);
-
-    rig.change_settings(|settings| settings.timeouts.datagram = 0);
-    // The programs' clock is coarse, and may be a moment behind.
-    let last_seen = flows::now().unwrap();
-    wait_until("the flow to expire", || {
-        flows::now().unwrap().since(last_seen) > 1
+        assert_eq!(rig.flows(), []);
+        let moved = SeenFlow::all(resize.new_maps());
+        assert_eq!(moved.iter().filter(|it| it.is_assured).count(), 8);
+        assert_eq!(resize.new_maps().flows_v4.assured().unwrap(), 4);
     });
-    ask(requests, next);
-    rig.change_settings(|settings| settings.timeouts = Timeouts::DEFAULT);
-    assert_eq!(answered_by(), next);
 }

@@ -2,12 +2,13 @@
 //!
 //! [`check`] takes arbitrary bytes, from a seeded test here or from the fuzzer in `fuzz/`.
 
+mod arrays;
 mod frames;
 mod node;
 mod packet;
 mod tables;
 
-use fairlead_datapath::{Hook, Outcome, TableId};
+use fairlead_datapath::{Hook, Outcome};
 
 use frames::{ACK, Choices, Ends, SYN, TCP};
 use node::{HOST_DEVICE, Node, OPEN_POD, Party, Place, SHUT_POD, TUNNEL_PORT, UPLINK};
@@ -99,16 +100,12 @@ fn any_frame(choices: &mut Choices<'_>) -> (Place, Vec<u8>) {
 }
 
 fn run_and_check(node: &mut Node, place: Place, frame: &[u8], seen: &mut Seen) -> Frame {
-    let flows = |node: &mut Node| {
-        use TableId::*;
-        [FlowsV4, FlowsV6, PendingV4, PendingV6].map(|id| node.memory.entries(id).clone())
-    };
-    let before = is_truncated(frame).then(|| flows(node));
+    let before = is_truncated(frame).then(|| node.memory.flow_slots());
     let (outcome, out) = node.run(place, frame);
     let fault = |what| format!("{what}: {place:?} gave {outcome:?} for {frame:02x?}");
     if let Some(before) = before {
         seen.truncated += 1;
-        assert!(flows(node) == before, "{}", fault("a flow changed"));
+        assert!(node.memory.flow_slots() == before, "{}", fault("a flow changed"));
         assert!(outcome != Outcome::Redirected, "{}", fault("forwarded"));
     }
     if place == XDP && outcome == Outcome::Pass {

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use bytemuck::Zeroable;
 use fairlead_abi::*;
-use fairlead_datapath::{Hook, Outcome, Scratch, TableId, process};
+use fairlead_datapath::{Hook, Outcome, Packet, Scratch, TableId, fast_path, slow_path};
 
 use crate::packet::{Frame, On};
 use crate::tables::Memory;
@@ -61,7 +61,7 @@ pub struct Node {
 impl Node {
     pub fn new() -> Self {
         let mut node = Self {
-            memory: Memory::default(),
+            memory: Memory::new(),
             scratch: Box::new(Scratch::zeroed()),
         };
         let mut settings = Settings {
@@ -84,7 +84,6 @@ impl Node {
             ..Device::zeroed()
         };
         node.memory.put(TableId::Settings, 0_u32, settings);
-        node.memory.put(TableId::Generation, 0_u32, Generation(1));
         node.memory.put(TableId::Devices, UPLINK, uplink);
         for ipv6 in [false, true] {
             node.add_addresses(ipv6);
@@ -198,4 +197,8 @@ impl Node {
         };
         (outcome, frame)
     }
+}
+
+fn process(packet: &mut impl Packet, memory: &mut Memory, scratch: &mut Scratch) -> Outcome {
+    fast_path(packet, memory).unwrap_or_else(|| slow_path(packet, memory, scratch))
 }

@@ -1,9 +1,9 @@
 //! [`Packet`] over a vector that holds an Ethernet frame.
 
-use bytemuck::{Pod, bytes_of, bytes_of_mut};
+use bytemuck::{Pod, bytes_of, bytes_of_mut, pod_read_unaligned};
 use fairlead_abi::{IfIndex, Mac};
 use fairlead_datapath::{
-    ChecksumChange, Hook, Neighbour, Packet, Redirect, RouteQuery, Routed, Sum,
+    ChecksumChange, Hook, Neighbour, Packet, Redirect, RouteQuery, Routed, Sum, Window,
 };
 
 use crate::node::{MTU, UPLINK, UPLINK_MAC};
@@ -49,6 +49,18 @@ impl<const HOOK: usize> On<'_, HOOK> {
     }
 }
 
+struct Start<'a>(&'a mut [u8]);
+
+impl Window for Start<'_> {
+    fn read<T: Pod>(&self, offset: u32) -> T {
+        pod_read_unaligned(&self.0[offset as usize..][..size_of::<T>()])
+    }
+
+    fn write<T: Pod>(&mut self, offset: u32, value: T) {
+        self.0[offset as usize..][..size_of::<T>()].copy_from_slice(bytes_of(&value));
+    }
+}
+
 /// As the programs bound it for the verifier.
 fn part<T>(length: u32) -> usize {
     (length as usize).clamp(1, size_of::<T>())
@@ -80,6 +92,10 @@ impl<const HOOK: usize> Packet for On<'_, HOOK> {
 
     fn has_socket(&self) -> bool {
         self.0.is_from_node
+    }
+
+    fn window(&mut self, bytes: u32) -> Option<impl Window> {
+        self.0.bytes.get_mut(..bytes as usize).map(Start)
     }
 
     fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool {

@@ -1,53 +1,42 @@
-//! [`Tables`] in ordinary memory. None of them fills up.
-
-#[cfg(test)]
-mod tests;
+//! [`Tables`] in ordinary memory. Only the flow tables fill up.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU32;
 
 use bytemuck::{Pod, bytes_of, cast_slice_mut, from_bytes_mut};
-use fairlead_abi::{Event, Tick};
+use fairlead_abi::{Event, Tick, V4, V6};
+use fairlead_datapath::flow_table::{FlowStore, FlowTable};
 use fairlead_datapath::{Insert, Table, TableId, Tables};
 
-/// Values are kept in words, so that any type is aligned.
-pub type Entries = BTreeMap<Vec<u8>, Vec<u64>>;
+use crate::arrays::{Array, Arrays, Element};
 
-#[derive(Default)]
+/// Values are kept in words, so that any type is aligned.
+type Entries = BTreeMap<Vec<u8>, Vec<u64>>;
+
 pub struct Memory {
     tables: BTreeMap<u8, Entries>,
+    /// The elements of other arrays, each made when it is first used.
+    elements: BTreeMap<(u8, u32), Array<AtomicU32>>,
+    flows: [Arrays<AtomicU32>; 2],
     random: u32,
-    pub reuse: Option<Reuse>,
-}
-
-/// Just after a lookup, another CPU replaces the entry, and its old element goes to `key`.
-pub struct Reuse {
-    pub table: TableId,
-    pub lookups_before: usize,
-    pub key: Vec<u8>,
 }
 
 impl Memory {
-    pub fn entries(&mut self, table: TableId) -> &mut Entries {
+    pub fn new() -> Self {
+        Self {
+            tables: BTreeMap::new(),
+            elements: BTreeMap::new(),
+            flows: [Arrays::new::<V4>(48, 64, 32), Arrays::new::<V6>(48, 64, 32)],
+            random: 0,
+        }
+    }
+
+    fn entries(&mut self, table: TableId) -> &mut Entries {
         self.tables.entry(table as u8).or_default()
     }
 
-    /// The key that holds the element by the time a lookup of `key` returns it.
-    fn key_after_reuse(&mut self, table: TableId, key: &[u8]) -> Vec<u8> {
-        let is_due = |reuse: &mut Reuse| {
-            let left = reuse.lookups_before;
-            reuse.lookups_before = left.saturating_sub(usize::from(reuse.table == table));
-            reuse.table == table && left == 0
-        };
-        let (Some(reuse), entries) = (self.reuse.take_if(is_due), self.entries(table)) else {
-            return key.to_vec();
-        };
-        let Some(mut element) = entries.remove(key) else {
-            return key.to_vec();
-        };
-        entries.insert(key.to_vec(), element.clone());
-        element.copy_from_slice(&entries[&reuse.key]);
-        entries.insert(reuse.key.clone(), element);
-        reuse.key
+    pub fn flow_slots(&self) -> [Vec<u32>; 2] {
+        self.flows.each_ref().map(|it| it.0.slots.contents())
     }
 
     pub fn put<K: Pod, V: Pod>(&mut self, table: TableId, key: K, value: V) {
@@ -72,9 +61,25 @@ fn covers(prefix: &[u8], key: &[u8]) -> bool {
 }
 
 impl Tables for Memory {
+    type Words = Element<AtomicU32>;
+    type FlowArrays<const N: usize> = Arrays<AtomicU32>;
+
+    fn words<V>(&mut self, table: Table<u32, V>, index: u32) -> Option<Self::Words> {
+        let element = self.elements.entry((table.id() as u8, index));
+        (element.or_insert_with(|| Array::new(1, size_of::<V>())).element(0))
+            .filter(|_| index < table.spec().size.entries(0))
+    }
+
+    fn flow_arrays<const N: usize>(&mut self) -> Option<Arrays<AtomicU32>> {
+        Some(self.flows[usize::from(N == V6)].clone())
+    }
+
+    fn flows<const N: usize>(&mut self) -> impl FlowStore<N> {
+        FlowTable(self.flows[usize::from(N == V6)].clone())
+    }
+
     fn get<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) -> Option<&mut V> {
-        let key = self.key_after_reuse(table.id(), bytes_of(key));
-        let (entries, key) = (self.entries(table.id()), &*key);
+        let (entries, key) = (self.entries(table.id()), bytes_of(key));
         let words = match table.id() {
             TableId::Ranges | TableId::RouteSources | TableId::SourceRanges | TableId::Peers => {
                 let matches = entries.iter_mut().filter(|(it, _)| covers(it, key));
@@ -94,7 +99,7 @@ impl Tables for Memory {
     ) -> bool {
         let id = table.id();
         let is_present = self.entries(id).contains_key(bytes_of(key));
-        let allowed = how == Insert::OrReplace || is_present == (how == Insert::IfPresent);
+        let allowed = how == Insert::OrReplace || !is_present;
         if allowed {
             self.put(id, *key, *value);
         }
@@ -105,7 +110,7 @@ impl Tables for Memory {
         self.entries(table.id()).remove(bytes_of(key));
     }
 
-    fn now(&mut self) -> Tick {
+    fn read_clock(&mut self) -> Tick {
         Tick(1000)
     }
 

@@ -13,6 +13,7 @@ mod chart;
 mod etcd;
 mod forwarding;
 mod generated;
+mod generator;
 mod growth;
 mod kube_proxy;
 mod load;

@@ -1,309 +1,215 @@
 //! What one packet costs in the programs, beside the floor: the least a stateful balancer can do.
-//!
-//! A repeated test run feeds a program its own output, so a generator restores the packet each time,
-//! varies its source and jumps to the subject. The generator's own cost is taken off.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
 
-use aya::Ebpf;
-use aya::maps::{Array, HashMap, Map};
-use aya::programs::Program;
-use fairlead_abi::bench_floor::{FLOOR_ENTRIES, FRAME_BYTES, FloorTarget, Template};
-use fairlead_abi::{Addr, ChoiceFlags, Counter, FlowKey, Port, Protocol, Side, Tuple, V4};
-use fairlead_kernel::objects;
-use fairlead_kernel::test_run::{self, Place};
+use fairlead_abi::bench_floor::BACKEND_PORT;
+use fairlead_abi::{ChoiceFlags, Protocol};
 
-use super::{Form, Row, Series, Unit, interleave};
+use super::generator::{self, Generator, Load, Subject, frontend, packet};
+use super::{Form, Row, Series, Target, Unit, interleave};
 use crate::Family;
 use crate::addresses::{load_balancer_range, nth};
-use crate::rig::{At, Frame, Rig, Segment, Verdict, node_ip, remote_pod_ip};
+use crate::rig::{At, Rig, Segment, pod_ip, remote_pod_ip};
 
-const BACKENDS: u32 = 8;
-const BACKEND_PORT: u16 = 8080;
+/// Enough for the source ports of a million flows.
+const BACKENDS: u32 = 64;
 /// So many that no first packet meets an earlier flow.
 const ENDLESS: u32 = 1 << 30;
+const SPARSE_GAP: Duration = Duration::from_millis(1200);
+const CHANGE_PERIOD: Duration = Duration::from_millis(10);
+
+const XDP_V4: Subject = Subject::Fairlead(At::Xdp, Family::V4);
 
 pub fn measure(form: Form) -> Vec<Row> {
-    Rig::with(0, FLOOR_ENTRIES as u32 / 2, |rig| {
-        let mut bench = Bench::new(rig, form);
-        let mut rows = Vec::new();
-        let mut established = 0;
-        for (flows, target) in [(1024, 1.75), (form.pick(2048, 65_536, 65_536), 1.5)] {
-            bench.establish(established..flows);
-            established = flows;
-            for (hook, family) in [At::Xdp, At::FromNetwork]
-                .into_iter()
-                .flat_map(|hook| Family::BOTH.map(|family| (hook, family)))
-            {
-                let row = bench.row(
-                    Load {
-                        hook,
-                        family,
-                        flows,
-                        segment: Segment::ACK,
-                    },
-                    flows,
-                );
-                let is_headline = (hook, family) == (At::Xdp, Family::V4);
-                rows.push(if is_headline {
-                    row.at_most(target)
-                } else {
-                    row
-                });
-            }
-        }
-        for family in Family::BOTH {
-            let load = Load {
-                hook: At::Xdp,
-                family,
-                flows: ENDLESS,
-                segment: Segment::SYN,
-            };
-            rows.push(bench.row(load, established));
-        }
+    let (few, many) = (1024, form.pick(2048, 65_536, 65_536));
+    let most = form.pick(4096, 1 << 20, 1 << 20);
+    let mut rows = with_room_for(2 * many, form, |bench| {
+        bench.establish(0..few);
+        let mut rows = bench.established(few, 1.1);
+        let changing_few = bench.while_changing(few);
+        bench.establish(few..many);
+        rows.extend(bench.established(many, 1.25));
+        rows.extend(bench.sparse(many));
+        rows.extend([changing_few, bench.while_changing(many)]);
+        bench.establish(many..2 * many);
+        rows.extend(bench.on_two_cpus(many));
         rows
+    });
+    rows.extend(with_room_for(most, form, |bench| {
+        bench.establish(0..most);
+        bench.established(most, 1.15)
+    }));
+    rows.extend(with_room_for(most, form, |bench| bench.first_packets()));
+    rows
+}
+
+fn with_room_for(flows: u32, form: Form, work: impl FnOnce(&mut Bench<'_>) -> Vec<Row> + Send) -> Vec<Row> {
+    Rig::with(1, flows, |rig| {
+        for family in Family::BOTH {
+            let backend = |pod| SocketAddr::new(remote_pod_ip(family, pod), BACKEND_PORT);
+            let backends = Vec::from_iter((0..BACKENDS).map(backend));
+            rig.serve(frontend(family), Protocol::TCP, &backends, ChoiceFlags::SNAT);
+        }
+        // An LRU evicts before it is full.
+        let generator = Generator::new(rig, 2 * flows);
+        work(&mut Bench { rig, form, generator })
     })
-}
-
-/// Packets from outside to a load balancer's address, with backends on another node.
-#[derive(Clone, Copy)]
-struct Load {
-    hook: At,
-    family: Family,
-    flows: u32,
-    segment: Segment,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Subject {
-    Fairlead,
-    Floor,
-}
-
-fn frontend(family: Family) -> SocketAddr {
-    SocketAddr::new(nth(load_balancer_range(family), 1), 80)
-}
-
-/// The packet of one flow, as the generator makes it. For IPv4 it is 64 bytes long, then padding.
-fn packet(family: Family, segment: Segment, flow: u32) -> Frame {
-    let first_client = family
-        .pick("100.64.0.0:32768", "[2001:db8:64::]:32768")
-        .parse();
-    let payload = &[0; 10][..family.pick(10, 6)];
-    let frame = Frame::with_payload(first_client.unwrap(), frontend(family), segment, payload);
-    let mut words = [0; FRAME_BYTES / 2];
-    bytemuck::cast_slice_mut(&mut words)[..frame.0.len()].copy_from_slice(&frame.0);
-    family.pick(
-        Template::vary::<false> as fn(&mut _, _),
-        Template::vary::<true>,
-    )(&mut words, flow);
-    Frame(bytemuck::cast_slice(&words).to_vec())
 }
 
 struct Bench<'a> {
     rig: &'a Rig,
     form: Form,
-    bench_floor: Ebpf,
-    packet_number: u32,
+    generator: Generator<'a>,
 }
 
-impl<'a> Bench<'a> {
-    fn new(rig: &'a Rig, form: Form) -> Self {
-        for family in Family::BOTH {
-            let backends: Vec<_> = (0..BACKENDS)
-                .map(|pod| SocketAddr::new(remote_pod_ip(family, pod), BACKEND_PORT))
-                .collect();
-            rig.serve(
-                frontend(family),
-                Protocol::TCP,
-                &backends,
-                ChoiceFlags::SNAT,
-            );
-        }
-        let object = objects::inflate(objects::BENCH_FLOOR).unwrap();
-        let mut bench_floor = Ebpf::load(&object).unwrap();
-        for (name, program) in bench_floor.programs_mut() {
-            let loaded = match program {
-                Program::Xdp(program) => program.load(),
-                Program::SchedClassifier(program) => program.load(),
-                _ => continue,
-            };
-            loaded.unwrap_or_else(|error| panic!("loading {name}: {error}"));
-        }
-        Self {
-            rig,
-            form,
-            bench_floor,
-            packet_number: 0,
+impl Bench<'_> {
+    fn load(&self, flows: u32) -> Load {
+        Load {
+            flows,
+            segment: Segment::ACK,
+            packets: flows.max(self.form.pick(10_000, 1 << 19, 1 << 19)),
+            cpus: 1,
         }
     }
 
-    fn establish(&mut self, flows: std::ops::Range<u32>) {
-        type Bytes<const N: usize> = [u8; N];
-        let map = self.bench_floor.map_mut("floor_flows").unwrap();
-        let mut floor: HashMap<
-            _,
-            Bytes<{ size_of::<FlowKey<V4>>() }>,
-            Bytes<{ size_of::<FloorTarget>() }>,
-        > = map.try_into().unwrap();
-        for flow in flows {
-            for family in Family::BOTH {
+    fn establish(&mut self, flows: Range<u32>) {
+        for family in Family::BOTH {
+            for flow in flows.clone() {
                 let ends = packet(family, Segment::SYN, flow).read().ends();
-                let backend = self.rig.connect(At::FromNetwork, ends, At::FromNetwork).1;
-                if family == Family::V6 {
-                    continue;
-                }
-                let narrow = |end: SocketAddr| Addr::<V4>::narrow(&end.ip().into());
-                let tuple = Tuple {
-                    source: narrow(ends.0),
-                    destination: narrow(ends.1),
-                    source_port: Port::new(ends.0.port()),
-                    destination_port: Port::new(ends.1.port()),
-                };
-                let key = FlowKey {
-                    tuple,
-                    protocol: Protocol::TCP,
-                    side: Side::NETWORK,
-                    reserved: 0,
-                };
-                let target = FloorTarget {
-                    address: bytemuck::cast(narrow(backend)),
-                    port: Port::new(BACKEND_PORT),
-                };
-                floor
-                    .insert(
-                        bytemuck::cast::<_, Bytes<16>>(key),
-                        bytemuck::cast::<_, Bytes<6>>(target),
-                        0,
-                    )
-                    .unwrap();
+                self.rig.connect(At::FromNetwork, ends, At::FromNetwork);
             }
         }
+        self.generator.cost(Subject::Floor, self.load(flows.end));
     }
 
-    fn row(&mut self, load: Load, floor_flows: u32) -> Row {
-        let floor = Load {
-            hook: At::Xdp,
-            family: Family::V4,
-            flows: floor_flows,
-            segment: Segment::ACK,
+    fn established(&mut self, flows: u32, target: f64) -> Vec<Row> {
+        let (what, load) = (format!("established flow, {flows} flows"), self.load(flows));
+        let cost = |subject| self.generator.cost(subject, load);
+        rows(&flows.to_string(), &what, target, self.form.rounds(), cost)
+    }
+
+    fn sparse(&mut self, flows: u32) -> Vec<Row> {
+        let load = Load {
+            packets: flows,
+            ..self.load(flows)
         };
+        let (gap, mut last_runs) = (self.form.pick(Duration::ZERO, SPARSE_GAP, SPARSE_GAP), HashMap::new());
+        let (began, rounds) = (Instant::now(), self.form.pick(1, 5, 11));
+        let what = format!("sparse flows: {flows}, with packets 1.2 s apart");
+        rows("sparse", &what, 1.2, rounds, |subject| {
+            // XDP and TC have the same flows.
+            let flows = match subject {
+                Subject::Floor => None,
+                Subject::Fairlead(_, family) => Some(family),
+            };
+            let last_run = last_runs.entry(flows).or_insert(began);
+            sleep(gap.saturating_sub(last_run.elapsed()));
+            let cost = self.generator.cost(subject, load);
+            *last_run = Instant::now();
+            cost
+        })
+    }
+
+    fn first_packets(&mut self) -> Vec<Row> {
+        let load = Load {
+            flows: ENDLESS,
+            segment: Segment::SYN,
+            packets: self.form.pick(1000, 20_000, 20_000),
+            cpus: 1,
+        };
+        let cost = |subject| self.generator.cost(subject, load);
+        rows("first", "a flow's first packet", 1.25, self.form.rounds(), cost)
+    }
+
+    fn while_changing(&mut self, flows: u32) -> Row {
+        let (rig, load) = (self.rig, self.load(flows));
+        let candidates = [("100 changes a second", true), ("no changes", false)];
+        let [changing, quiet] = interleave(self.form.rounds(), candidates, |&mut is_changing| {
+            let is_running = AtomicBool::new(is_changing);
+            thread::scope(|scope| {
+                scope.spawn(|| keep_changing(rig, &is_running));
+                let cost = std::panic::AssertUnwindSafe(|| self.generator.cost(XDP_V4, load));
+                let cost = std::panic::catch_unwind(cost);
+                is_running.store(false, Ordering::Relaxed);
+                cost.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+        });
+        let title = format!("XDP, IPv4, {flows} flows, during 100 unrelated changes a second");
+        Row::new(format!("packet-changing-{flows}"), title, Unit::Nanoseconds, changing)
+            .against([quiet])
+            .at_most(1.05)
+    }
+
+    fn on_two_cpus(&mut self, flows: u32) -> Option<Row> {
+        if generator::cpus().len() < 2 {
+            eprintln!("packets: SKIPPED the row for two CPUs, since there is only one");
+            return None;
+        }
+        let load = self.load(flows);
         let candidates = [
-            ("Fairlead", (Subject::Fairlead, load)),
-            ("the floor", (Subject::Floor, floor)),
+            ("Fairlead", (XDP_V4, 2)),
+            ("Fairlead on one CPU", (XDP_V4, 1)),
+            ("the floor", (Subject::Floor, 2)),
+            ("the floor on one CPU", (Subject::Floor, 1)),
         ];
-        let [ours, floor]: [Series; 2] =
-            interleave(self.form.rounds(), candidates, |&mut (subject, load)| {
-                self.cost(subject, load)
+        let [ours, one, floor, floor_one] =
+            interleave(self.form.rounds(), candidates, |&mut (subject, cpus)| {
+                cpus as f64 * 1e9 / self.generator.cost(subject, Load { cpus, ..load })
             });
-        let (hook, family) = (if load.hook == At::Xdp { "XDP" } else { "TC" }, load.family);
-        let (id, what) = match load.flows {
-            ENDLESS => ("first".to_owned(), "a flow's first packet".to_owned()),
-            flows => (
-                flows.to_string(),
-                format!("established flow, {flows} flows"),
-            ),
-        };
-        let id = format!("packet-{hook}-{family}-{id}").to_lowercase();
-        Row::new(
-            id,
-            format!("{hook}, {family}, {what}"),
-            Unit::Nanoseconds,
-            ours,
-        )
-        .against([floor])
+        let expected = one.median * floor.median / floor_one.median;
+        let title = format!("XDP, IPv4, two CPUs with {flows} flows each");
+        let row = Row::new("packet-two-cpus", title, Unit::PerSecond, ours)
+            .against([Series::new("one CPU, times the floor's gain", vec![expected])]);
+        Some(row.beside(one).beside(floor).beside(floor_one).aim(Target::Within(0.05)))
     }
+}
 
-    /// Nanoseconds for each packet, once the counters and the last packet show real work.
-    fn cost(&mut self, subject: Subject, load: Load) -> f64 {
-        let packets =
-            self.form.pick(10_000, 500_000, 500_000) / if load.flows == ENDLESS { 8 } else { 1 };
-        let is_xdp = load.hook == At::Xdp;
-        let (ours, place) = Rig::hook(load.hook);
-        let (generator, _) = self.run(
-            if is_xdp { "xdp_nothing" } else { "tc_nothing" },
-            place,
-            load,
-            packets,
-        );
-
-        let counter = match load.flows {
-            ENDLESS => Counter::FlowsCreated,
-            _ if is_xdp => Counter::XdpForwarded,
-            _ => Counter::TcForwarded,
-        };
-        let count = |rig: &Rig| rig.maps().counter(counter).unwrap();
-        let program = if subject == Subject::Floor {
-            "floor"
+/// Writes to the maps what the agent does for a Service, a pod and a policy, in turn.
+fn keep_changing(rig: &Rig, is_running: &AtomicBool) {
+    let (maps, began) = (rig.maps(), Instant::now());
+    let service = SocketAddr::new(nth(load_balancer_range(Family::V4), 2), 53);
+    let pod = pod_ip(Family::V4, 0);
+    for change in (0..).take_while(|_| is_running.load(Ordering::Relaxed)) {
+        if change % 3 == 0 {
+            rig.add_frontend(service, Protocol::UDP, &[(pod, 53).into()], ChoiceFlags::NONE);
+            maps.generation.raise([service.ip().into(), pod.into()]).unwrap();
         } else {
-            ours
-        };
-        let before = count(self.rig);
-        let (both, mut last) = self.run(program, place, load, packets);
-        let counted = count(self.rig) - before;
-        // XDP leaves a packet to TC every few seconds.
-        assert!(
-            subject == Subject::Floor || counted * 1000 >= u64::from(packets) * 999,
-            "{counted} of {packets}"
-        );
-        if last.verdict == Verdict::Pass {
-            last = self.run(program, place, load, 1).1;
+            rig.add_pod(0, 0);
+            maps.generation.raise([pod.into()]).unwrap();
         }
-        let out = Frame(last.frame).read();
-        assert_eq!(
-            (last.verdict, out.destination.port()),
-            (Verdict::Redirect, BACKEND_PORT)
-        );
-        assert!(subject == Subject::Floor || out.source.ip() == node_ip(load.family));
-        both - generator
+        sleep((CHANGE_PERIOD * (change + 1)).saturating_sub(began.elapsed()));
     }
+}
 
-    fn run(
-        &mut self,
-        subject: &str,
-        place: Place,
-        load: Load,
-        packets: u32,
-    ) -> (f64, test_run::TestRun) {
-        let frame = packet(load.family, load.segment, 0).0;
-        let template = Template {
-            frame: bytemuck::pod_read_unaligned(&frame),
-            mask: load.flows - 1,
-            packet_number: self.packet_number,
-            is_ipv6: (load.family == Family::V6).into(),
-        };
-        self.packet_number += packets;
-        let map = self.bench_floor.map_mut("template").unwrap();
-        let mut templates: Array<_, [u8; size_of::<Template>()]> = map.try_into().unwrap();
-        templates
-            .set(
-                0,
-                bytemuck::cast::<_, [u8; size_of::<Template>()]>(template),
-                0,
-            )
-            .unwrap();
-
-        let kind = if load.hook == At::Xdp { "xdp" } else { "tc" };
-        let Some(Map::ProgramArray(jumps)) = self.bench_floor.map(&format!("{kind}_subject"))
-        else {
-            panic!("the floor has no {kind}_subject");
-        };
-        test_run::set_tail_call(jumps.fd().as_fd(), self.fd(subject)).unwrap();
-        let trial = test_run::run(
-            self.fd(&format!("{kind}_generator")),
-            place,
-            &frame,
-            packets,
-        )
-        .unwrap();
-        (trial.duration.as_nanos() as f64, trial)
-    }
-
-    fn fd(&self, name: &str) -> BorrowedFd<'_> {
-        match self.bench_floor.program(name) {
-            Some(program) => program.fd().unwrap().as_fd(),
-            None => self.rig.datapath().programs().fd(name).unwrap(),
-        }
-    }
+/// A row for each hook and family. `target` is for XDP and IPv4.
+fn rows(id: &str, what: &str, target: f64, rounds: usize, mut cost: impl FnMut(Subject) -> f64) -> Vec<Row> {
+    let ours = |hook, family| ("Fairlead", Subject::Fairlead(hook, family));
+    let candidates = [
+        ("the floor", Subject::Floor),
+        ours(At::Xdp, Family::V4),
+        ours(At::Xdp, Family::V6),
+        ours(At::FromNetwork, Family::V4),
+        ours(At::FromNetwork, Family::V6),
+    ];
+    let [floor, xdp_v4, xdp_v6, tc_v4, tc_v6] = interleave(rounds, candidates, |it| cost(*it));
+    let row = |hook, family: Family, series| {
+        let id = format!("packet-{hook}-{family}-{id}").to_lowercase();
+        Row::new(id, format!("{hook}, {family}, {what}"), Unit::Nanoseconds, series)
+    };
+    let for_ipv6 = |hook, series, ipv4: &Series| {
+        let ipv4 = ipv4.renamed("IPv4");
+        row(hook, Family::V6, series).against([ipv4]).beside(floor.clone()).at_most(1.4)
+    };
+    let (xdp_v6, tc_v6) = (for_ipv6("XDP", xdp_v6, &xdp_v4), for_ipv6("TC", tc_v6, &tc_v4));
+    vec![
+        row("XDP", Family::V4, xdp_v4).against([floor.clone()]).at_most(target),
+        xdp_v6,
+        row("TC", Family::V4, tc_v4).against([floor.clone()]).at_most(2.0),
+        tc_v6,
+    ]
 }

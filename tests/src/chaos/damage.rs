@@ -92,20 +92,20 @@ pub fn stored_state(testbed: &Testbed) {
         (node.enter(|| fs::rename(maps.join(from), maps.join(to)))).expect("renaming a pin");
     };
     let swap = |one, other| {
-        rename(one, "v1/spare");
+        rename(one, "v2/spare");
         rename(other, one);
-        rename("v1/spare", other);
+        rename("v2/spare", other);
     };
     let whole = testbed.footprint();
     Load::STEADY.during(testbed, || {
         refuses("another Fairlead agent");
         node.agent.kill();
-        rename("v1", "v99");
+        rename("v2", "v99");
         refuses("format 99");
-        rename("v99", "v1");
-        swap("v1/flows_v4", "v1/flows_v6");
+        rename("v99", "v2");
+        swap("v2/flows_v4", "v2/flows_v6");
         refuses("flows_v4 is damaged");
-        swap("v1/flows_v4", "v1/flows_v6");
+        swap("v2/flows_v4", "v2/flows_v6");
 
         let records = fs::read_dir(node.state_dir().join("pods")).expect("listing the pods");
         for record in records.flatten() {

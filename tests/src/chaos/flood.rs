@@ -1,16 +1,17 @@
 //! Far more flows than there is room for, none of which is ever answered.
 
 use std::net::SocketAddr;
+use std::thread;
 
-use fairlead_abi::{Counter, Flow, FlowKey};
-use fairlead_kernel::Table;
+use fairlead_abi::Counter;
 use socket2::{Domain, Socket, Type};
 
 use super::Run;
 use super::load::Load;
 use super::testbed::Testbed;
 use crate::addresses::{nth, outside_subnet};
-use crate::{Family, Host, Protocol, Service};
+use crate::client::attempt;
+use crate::{Family, Host, Outcome, Protocol, SeenFlow, Service, deadline};
 
 /// The most packets in flight. More could overflow the kernel's backlog of 1,000, which would drop
 /// the load's packets too.
@@ -21,7 +22,7 @@ pub fn run(testbed: &Testbed, run: &Run) {
     let max_flows = run.pick(2048, 16_384);
     let flag = format!("--max-flows={max_flows}");
     testbed.restart(&[&flag]);
-    assert_eq!(node.maps().max_flows(), max_flows);
+    assert_eq!(node.max_flows(), max_flows);
 
     let unused = lab.families().map(|family| nth(outside_subnet(family), 99));
     let nowhere = Host::new("nowhere", (**lab.outside()).clone(), unused.collect());
@@ -49,31 +50,23 @@ pub fn run(testbed: &Testbed, run: &Run) {
                 let name = format!("{name}_{version}");
                 maps.find(|it| it.name == name).expect("a flow table")
             };
-            let (opened_before, confirmed) = (opened(), table("flows").entries);
-            send(testbed, &sink, (family, protocol), 10 * max_flows);
+            let opened_before = opened();
+            let (tried, answered) = thread::scope(|scope| {
+                let flood = scope.spawn(|| send(testbed, &sink, (family, protocol), 10 * max_flows));
+                connect_until(testbed, family, || flood.is_finished())
+            });
+            assert!(answered * 100 >= tried * 99, "{answered} of {tried} opened");
             let flows = opened() - opened_before;
             assert!(flows >= u64::from(10 * max_flows), "only {flows} flows");
-            assert!(table("flows").entries <= confirmed);
+            let is_flood = |flow: &&SeenFlow| flow.translated.1.ip() == nowhere.ip(family);
+            let held = node.flows();
+            assert!(!held.iter().filter(is_flood).any(|flow| flow.is_assured));
             let fill = table("pending");
             let (pending, room) = (fill.entries, fill.capacity);
             assert!(pending > room / 2, "the status shows {pending} of {room}");
-            // The other protocol's flood may have filled the table already. The LRU can keep up
-            // to half of those entries on its active list.
-            let maps = node.maps();
-            let own = match family {
-                Family::V4 => entries_of(&maps.flows_v4.pending, protocol),
-                Family::V6 => entries_of(&maps.flows_v6.pending, protocol),
-            };
-            assert!(
-                own > room / 4,
-                "only {own} of {room} entries are {protocol}"
-            );
-            for (from, protocol, to) in testbed.paths() {
-                from.request(protocol, to);
-            }
             println!(
-                "  {family} {protocol}: {flows} flows at a table of {max_flows}; \
-                 {own} of {room} pending entries"
+                "  {family} {protocol}: {flows} flows at a table of {max_flows}; meanwhile \
+                 {answered} of {tried} new connections opened"
             );
         }
     });
@@ -84,15 +77,19 @@ pub fn run(testbed: &Testbed, run: &Run) {
     testbed.restart(&[]);
 }
 
-fn entries_of<const N: usize>(table: &Table<FlowKey<N>, Flow<N>>, protocol: Protocol) -> u64 {
-    let wanted = match protocol {
-        Protocol::Tcp => fairlead_abi::Protocol::TCP,
-        Protocol::Udp => fairlead_abi::Protocol::UDP,
-    };
-    let keys = table
-        .entries()
-        .map(|entry| entry.expect("reading a flow").0);
-    keys.filter(|key| key.protocol == wanted).count() as u64
+/// Opens connections on each path in turn, and returns how many it tried and how many opened.
+fn connect_until(testbed: &Testbed, family: Family, is_over: impl Fn() -> bool) -> (usize, usize) {
+    let mut paths = testbed.paths();
+    paths.retain(|(_, _, to)| to.is_ipv4() == (family == Family::V4));
+    let (mut tried, mut answered) = (0, 0);
+    // With fewer, one failure would be more than 1%.
+    while tried < 100 || !is_over() {
+        let (from, protocol, to) = paths[tried % paths.len()];
+        let outcome = from.enter(|| attempt(protocol, None, to, deadline()));
+        answered += usize::from(matches!(outcome, Outcome::Answered(_)));
+        tried += 1;
+    }
+    (tried, answered)
 }
 
 /// Sends the first packet of `flows` different flows. Nobody checks their checksums.
@@ -115,8 +112,9 @@ fn send(testbed: &Testbed, sink: &Service, (family, protocol): (Family, Protocol
     let socket = (testbed.lab.outside()).enter(|| Socket::new(domain, Type::RAW, Some(number)));
     let socket = socket.expect("opening a raw socket");
     let maps = testbed.node().maps();
+    // The new connections count too, but are far fewer than a burst.
     let opened = || maps.counter(Counter::FlowsCreated).expect("a counter");
-    let before = opened();
+    let (mut before, mut in_burst) = (opened(), 0);
     for flow in 0..flows {
         let to = frontends[flow as usize % frontends.len()];
         let port = u16::try_from(1 + flow / 3).expect("a port for each flow");
@@ -125,12 +123,13 @@ fn send(testbed: &Testbed, sink: &Service, (family, protocol): (Family, Protocol
         let to = SocketAddr::new(to.ip(), 0);
         // A raw socket does not wait for room. It fails while its earlier packets are queued.
         crate::eventually("room to send", || socket.send_to(&header, &to.into()));
-        let sent = flow + 1;
-        if sent % BURST == 0 || sent == flows {
-            crate::eventually(&format!("{sent} flows to open"), || {
+        in_burst += 1;
+        if in_burst == BURST || flow + 1 == flows {
+            crate::eventually(&format!("{in_burst} flows to open"), || {
                 let opened = opened() - before;
-                (opened >= u64::from(sent)).then_some(()).ok_or(opened)
+                (opened >= u64::from(in_burst)).then_some(()).ok_or(opened)
             });
+            (before, in_burst) = (opened(), 0);
         }
     }
 }

@@ -54,17 +54,8 @@ pub fn run(testbed: &Testbed, run: &mut Run, duration: Duration) {
     };
     let memory = || node.metric("process_resident_memory_bytes") >> 10;
     let descriptors = || node.metric("process_open_fds");
-    let flows = || {
-        let maps = node.maps();
-        let counts = [
-            maps.flows_v4.confirmed.count(),
-            maps.flows_v6.confirmed.count(),
-        ];
-        counts
-            .into_iter()
-            .map(|it| it.expect("counting"))
-            .sum::<usize>()
-    };
+    // In entries: one for each direction.
+    let flows = || 2 * node.flows().iter().filter(|it| it.is_assured).count();
     let pid = node.agent.pid();
     light.during(testbed, || {
         (0..run.pick(4, WARM_UP_STEPS)).for_each(|_| churn.step(run));

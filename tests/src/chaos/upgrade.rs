@@ -75,10 +75,10 @@ pub fn programs_on(node: &Node, device: &str, hook: &str) -> Vec<u32> {
 pub fn resize(testbed: &Testbed, run: &mut Run) {
     let node = testbed.node();
     let usual = sizes_on_hooks(testbed);
-    let is_at = |step: &str| node.bpffs().join("maps/v1").join(step).exists();
+    let is_at = |step: &str| node.bpffs().join("maps/v2").join(step).exists();
     let restart = |flows: u32, mechanism: &str| {
         testbed.restart(&[&format!("--max-flows={flows}"), mechanism]);
-        assert_eq!(node.maps().max_flows(), flows);
+        assert_eq!(node.max_flows(), flows);
         assert_eq!(sizes_on_hooks(testbed), usual);
     };
     let mut kills = BTreeMap::<_, u32>::new();
@@ -96,7 +96,7 @@ pub fn resize(testbed: &Testbed, run: &mut Run) {
                     let flows = flows + 1000 * attempt;
                     testbed.respawn(&[&format!("--max-flows={flows}"), mechanism]);
                     let maps = || fairlead_kernel::Maps::open_pinned(node.bpffs());
-                    let is_over = || maps().is_ok_and(|maps| maps.max_flows() == flows);
+                    let is_over = || maps().and_then(|it| it.flow_sizes()).is_ok_and(|it| it.v4 == flows);
                     node.enter(|| {
                         spin_until(|| is_at(step), || is_over() || !node.agent.is_running())
                     });
@@ -110,7 +110,7 @@ pub fn resize(testbed: &Testbed, run: &mut Run) {
         }
         // Too small for the open flows: the agent must start all the same.
         testbed.restart(&["--max-flows=8", mechanism]);
-        assert_eq!(node.maps().max_flows(), 30_000);
+        assert_eq!(node.max_flows(), 30_000);
         node.agent.wait_for_log("flows are open, and would not fit");
     };
     if short {

@@ -2,10 +2,11 @@
 
 mod frame;
 
-use std::cell::{Cell, RefCell};
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
+use std::sync::RwLock;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytemuck::Zeroable;
 use fairlead_abi::maps::programs;
@@ -15,14 +16,15 @@ use fairlead_abi::{
     MemberFlags, MemberKey, Port, Protocol, RangeFlags, RangeKey, Scope, ServicePortId, Settings,
     SettingsFlags, Timeouts, Uplink,
 };
-use fairlead_kernel::test_run::{self, Place};
+use fairlead_kernel::test_run::{self, Place, SteppedResize};
 pub use fairlead_kernel::test_run::{TestRun, Verdict};
-use fairlead_kernel::{Datapath, DatapathOptions, Maps, Programs, objects};
+use fairlead_kernel::flows::{self, Swept};
+use fairlead_kernel::{Datapath, DatapathOptions, FlowTable, Maps, Programs, objects};
 use ipnet::IpNet;
 
 pub use self::frame::{ETHERNET, Frame, Reading, Segment};
 use crate::addresses::{self, gateway, node_subnet, nth, pod_range};
-use crate::{Family, Namespace};
+use crate::{Family, Namespace, SeenFlow};
 
 pub const ROUTER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 /// Every device has it, and every made-up frame is addressed to it.
@@ -53,8 +55,8 @@ pub enum At {
 /// The first node of the lab's address plan, with an uplink to a router.
 pub struct Rig {
     datapath: Datapath,
-    programs: RefCell<Programs>,
-    sets: Cell<u32>,
+    programs: RwLock<Programs>,
+    sets: AtomicU32,
 }
 
 pub fn node_ip(family: Family) -> IpAddr {
@@ -86,15 +88,15 @@ impl Rig {
     pub fn with<T: Send>(pods: u32, max_flows: u32, work: impl FnOnce(&Self) -> T + Send) -> T {
         let options = DatapathOptions {
             max_flows: Some(max_flows),
-            deferred_programs: vec![programs::FROM_IP_DEVICE, programs::TO_IP_DEVICE],
+            deferred_programs: [programs::TC, &[programs::XDP]].concat(),
             ..DatapathOptions::default()
         };
         let load = || Datapath::unpinned(objects::PROGRAMS, &options);
         Self::loaded_by(load, pods, work)
     }
 
-    /// The same half way through a resize, with both sets of programs for [`Self::switch_to`].
-    pub fn mid_resize(pods: u32, max_flows: u32, work: impl FnOnce(&Self, [Programs; 2]) + Send) {
+    /// The same at the start of a resize, whose programs are for [`Self::switch_to`].
+    pub fn mid_resize(pods: u32, max_flows: u32, work: impl FnOnce(&Self, SteppedResize) + Send) {
         let options = DatapathOptions {
             max_flows: Some(max_flows),
             deferred_programs: [programs::TC, &[programs::XDP]].concat(),
@@ -104,8 +106,8 @@ impl Rig {
         let bpffs = Path::new("/sys/fs/bpf/fairlead");
         let load = || Datapath::open(objects::PROGRAMS, bpffs, &options);
         Self::loaded_by(load, pods, |rig| {
-            let sets = test_run::programs_mid_resize(objects::PROGRAMS, bpffs, 2 * max_flows);
-            work(rig, sets.unwrap_or_else(|error| panic!("{error}")));
+            let resize = SteppedResize::begin(objects::PROGRAMS, bpffs, 2 * max_flows);
+            work(rig, resize.unwrap_or_else(|error| panic!("{error}")));
         });
     }
 
@@ -146,9 +148,9 @@ impl Rig {
             }
             let datapath = load().unwrap_or_else(|error| panic!("{error}"));
             let rig = Self {
-                programs: RefCell::new(datapath.programs().clone()),
+                programs: RwLock::new(datapath.programs().clone()),
                 datapath,
-                sets: Cell::new(0),
+                sets: AtomicU32::new(1),
             };
             rig.describe_node();
             (0..pods).for_each(|pod| rig.add_pod(pod, pod));
@@ -218,11 +220,34 @@ impl Rig {
 
     /// Packets meet these programs from now on.
     pub fn switch_to(&self, programs: &Programs) {
-        self.programs.replace(programs.clone());
+        *self.programs.write().unwrap() = programs.clone();
     }
 
     pub fn maps(&self) -> &Maps {
         self.datapath.maps()
+    }
+
+    /// Every flow, as its client's direction has it.
+    pub fn flows(&self) -> Vec<SeenFlow> {
+        SeenFlow::all(self.maps())
+    }
+
+    /// Makes every flow seem idle for so many seconds more.
+    pub fn age_flows(&self, seconds: u32) {
+        fn age<const N: usize>(table: &FlowTable<N>, seconds: u32) {
+            for (slot, mut flow) in table.slots.entries().map(Result::unwrap) {
+                if flow.status.state.is_live() {
+                    flow.last_seen.0 = flow.last_seen.0.checked_sub(seconds).expect("more uptime");
+                    table.slots.insert(&slot, &flow).unwrap();
+                }
+            }
+        }
+        age(&self.maps().flows_v4, seconds);
+        age(&self.maps().flows_v6, seconds);
+    }
+
+    pub fn sweep(&self) -> Swept {
+        flows::sweep(self.maps(), self.datapath.programs()).unwrap()
     }
 
     pub fn change_settings(&self, change: impl FnOnce(&mut Settings)) {
@@ -270,6 +295,18 @@ impl Rig {
         backends: &[SocketAddr],
         flags: ChoiceFlags,
     ) {
+        self.add_frontend(address, protocol, backends, flags);
+        self.maps().generation.raise_for_all().unwrap();
+    }
+
+    /// The same, without telling open flows.
+    pub fn add_frontend(
+        &self,
+        address: SocketAddr,
+        protocol: Protocol,
+        backends: &[SocketAddr],
+        flags: ChoiceFlags,
+    ) {
         let maps = self.maps();
         let key = FrontendKey {
             address: address.ip().into(),
@@ -277,11 +314,8 @@ impl Rig {
             protocol,
             scope: Scope::ADDRESS,
         };
-        self.sets.set(self.sets.get() + 1);
-        let (set, service_port) = (
-            BackendSetId(self.sets.get()),
-            ServicePortId(self.sets.get().into()),
-        );
+        let number = self.sets.fetch_add(1, Ordering::Relaxed);
+        let (set, service_port) = (BackendSetId(number), ServicePortId(number.into()));
         for (slot, backend) in (0..).zip(backends) {
             let backend = Backend {
                 address: backend.ip().into(),
@@ -326,7 +360,6 @@ impl Rig {
             ..Frontend::default()
         };
         maps.frontends.insert(&key, &frontend).unwrap();
-        maps.generation.raise().unwrap();
     }
 
     /// The program for a hook, and where it believes itself to be.
@@ -347,7 +380,7 @@ impl Rig {
 
     pub fn run(&self, at: At, frame: &Frame) -> (Verdict, Frame) {
         let (program, place) = Self::hook(at);
-        let programs = self.programs.borrow();
+        let programs = self.programs.read().unwrap();
         let program = programs.fd(program).unwrap();
         let trial =
             test_run::run(program, place, &frame.0, 1).unwrap_or_else(|error| panic!("{error}"));

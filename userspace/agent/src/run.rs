@@ -17,7 +17,7 @@ use crate::debug::Debugger;
 use crate::driver::{self, Driver};
 use crate::node::datapath::{check_requirements, load_programs, open_datapath};
 use crate::node::prober::ProbeTargets;
-use crate::node::{self, monitors};
+use crate::node::{self, families, monitors};
 use crate::observer::Observer;
 use crate::options::{Mode, Options, PolicyMode};
 use crate::pods::{self, Conflist, PodFiles, other_cni};
@@ -66,7 +66,8 @@ async fn serve(options: &Options) -> Result<()> {
         } = &*servers.observer;
         other_cni::wait_for_its_pods_to_go(options, health, metrics).await?;
     }
-    let datapath = open_datapath(options)?;
+    let unused_families = families::unused(options)?;
+    let datapath = open_datapath(options, &unused_families)?;
     let servers = started.map_or_else(|| Servers::start(options, queries.clone()), Ok)?;
     let Observer {
         health, metrics, ..
@@ -96,13 +97,14 @@ async fn serve(options: &Options) -> Result<()> {
     load_programs(options, &datapath)?;
     let (sender, inputs) = mpsc::channel(driver::QUEUE);
     let driver = assemble(options, &datapath, &servers, api, sender)?;
+    node::sweeps::start(&datapath, queries.clone(), health, metrics);
     let _ = (servers.debugger).set(Debugger::new(options, &datapath, queries));
-    node::sweeps::start(datapath.maps(), metrics);
     tokio::select! {
         outcome = driver.run(updates, inputs, clients) => outcome,
         // It shares this task with the driver, and so stops whenever that blocks.
         never = health.heartbeat("Service").keep_beating() => match never {},
         change = config::until_changed(options, health) => Err(change),
+        error = families::restart_when_used(&unused_families, datapath.maps()) => Err(error),
     }
 }
 
@@ -145,7 +147,7 @@ fn assemble(
     reports.publish_health_check_failures(&options.node_name);
 
     // Listen before the first look at the node, so that no change falls between.
-    monitors::watch_host(&inputs, health)?;
+    monitors::watch_host(&inputs, &maps.generation, health)?;
     let restored = if options.mode == Mode::Full {
         if options.policy_mode == PolicyMode::Audit {
             tracing::warn!("--policy-mode is audit: what network policy denies is let through");

@@ -7,11 +7,13 @@ use bytemuck::Pod;
 use fairlead_abi::maps::{ACCEPTED, PINNED_SPECS, TableId};
 use fairlead_abi::*;
 use fairlead_agent::debug::{label, protocol_label};
-use fairlead_kernel::{Maps, Table};
+use fairlead_kernel::{FlowTable, Maps, Table};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::output::Rows;
+
+const DIRECTIONS: [Direction; 2] = [Direction::ORIGINAL, Direction::REPLY];
 
 #[derive(Clone, Serialize)]
 pub struct Entry {
@@ -45,6 +47,8 @@ pub fn entries(maps: &Maps, name: &str) -> Result<Entries> {
             .map(|&it| total(it.label(), maps.drops(it)))
             .collect(),
         TableId::Accepted => return Ok(walk(maps.table(ACCEPTED), |_| json!(true))),
+        TableId::FlowsV4 => return Ok(flows(&maps.flows_v4)),
+        TableId::FlowsV6 => return Ok(flows(&maps.flows_v6)),
         id => return Ok(walk_by_id(maps, id)),
     };
     Ok(Box::new(totals.into_iter()))
@@ -53,7 +57,7 @@ pub fn entries(maps: &Maps, name: &str) -> Result<Entries> {
 macro_rules! walk_by_id {
     (pinned {$(
         $(#[$doc:meta])* $constant:ident $id:ident $name:ident: $kind:ident<$key:ty, $value:ty>,
-        $size:expr, $writer:ident, $usage:ident $(, other $other:ident)? $(=> $handle:ident)?;
+        $size:expr, $writer:ident, $usage:ident $(, outer $outer:ident)? $(=> $handle:ident)?;
     )*} $($per_build:tt)*) => {
         fn walk_by_id(maps: &Maps, id: TableId) -> Entries {
             match id {
@@ -66,9 +70,23 @@ macro_rules! walk_by_id {
 
 with_maps!(walk_by_id);
 
-/// A map that is missing is shown as empty.
-fn walk<K: Pod + Show, V: Pod>(table: Option<Table<K, V>>, show: fn(V) -> Value) -> Entries {
-    let entries = table.into_iter().flat_map(|table| table.entries());
+/// An entry for each direction of each flow.
+fn flows<const N: usize>(table: &FlowTable<N>) -> Entries {
+    Box::new(table.flows().flat_map(|flow| match flow {
+        Ok(flow) => Vec::from(DIRECTIONS.map(|direction| {
+            let (key, value) = (flow_key(flow.key(direction)), half(&flow, direction));
+            Ok(Entry { key, value })
+        })),
+        Err(error) => vec![Err(error.into())],
+    }))
+}
+
+/// Of a large array, only the elements that are in use.
+fn walk<K: Pod + Show, V: Pod>(table: Table<K, V>, show: fn(V) -> Value) -> Entries {
+    let is_sparse = table.is_array() && table.capacity() > 1;
+    let is_zero = |value: &V| bytemuck::bytes_of(value).iter().all(|&byte| byte == 0);
+    let entries = (table.entries())
+        .filter(move |entry| !(is_sparse && entry.as_ref().is_ok_and(|(_, it)| is_zero(it))));
     Box::new(entries.map(move |entry| {
         let (key, value) = entry?;
         let (key, value) = (key.show(), show(value));
@@ -130,10 +148,15 @@ show! {
         "backend": backend(it.backend), "tenure": it.backend_epoch,
         "lastConnection": it.last_connection.0,
     }),
-    FlowKey<V4> => flow_key,
-    FlowKey<V6> => flow_key,
-    Flow<V4> => flow,
-    Flow<V6> => flow,
+    Flow<V4> => |it| half(&it, Direction::ORIGINAL),
+    Flow<V6> => |it| half(&it, Direction::ORIGINAL),
+    Bucket => |it| json!(it.0),
+    // Whoever knows the hash's key can aim at a bucket, so it is not shown.
+    FlowTableHeader => |it| json!({"maxFlows": it.max_flows, "slots": it.slots, "buckets": it.buckets}),
+    NextHop => |it| json!({
+        "device": it.device.0, "mac": mac(it.destination_mac), "sourceMac": mac(it.source_mac),
+        "mtu": it.mtu, "resolvedAt": it.resolved_at.0,
+    }),
     FragmentKey => datagram,
     Fragment => fragment,
     ParkedKey => |it| json!({"datagram": datagram(it.datagram), "index": it.index}),
@@ -276,14 +299,18 @@ fn flow_key<const N: usize>(
     })
 }
 
-fn flow<const N: usize>(it: Flow<N>) -> Value {
+fn half<const N: usize>(flow: &Flow<N>, direction: Direction) -> Value {
+    let (this, other) = (flow.half(direction), flow.half(direction.opposite()));
+    let translated = other.tuple.reversed();
+    let flags = flow.flags.with(FlowFlags::REPLY, direction == Direction::REPLY);
     json!({
-        "from": socket(it.translated.source, it.translated.source_port),
-        "to": socket(it.translated.destination, it.translated.destination_port),
-        "state": label(FlowState::NAMES, it.state), "flags": flags!(FlowFlags, it.flags),
-        "exit": label(Exit::NAMES, it.exit), "device": it.next_hop.device.0, "mtu": it.mtu,
-        "nextHop": mac(it.next_hop.destination_mac), "twinSide": label(Side::NAMES, it.reverse_side),
-        "lastSeen": it.last_seen.0, "generation": it.generation.0,
+        "from": socket(translated.source, translated.source_port),
+        "to": socket(translated.destination, translated.destination_port),
+        "state": label(FlowState::NAMES, flow.status.state), "flags": flags!(FlowFlags, flags),
+        "status": flags!(StatusFlags, flow.status.flags),
+        "exit": label(Exit::NAMES, this.path.exit), "device": this.device.0,
+        "nextHopId": this.path.next_hop.0, "twinSide": label(Side::NAMES, other.path.side),
+        "lastSeen": flow.last_seen.0, "generation": this.generation.0,
     })
 }
 

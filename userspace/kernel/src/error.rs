@@ -39,6 +39,21 @@ pub enum Error {
         supported: u32,
     },
 
+    #[error(
+        "{0} holds state in format 1, which this release's agent migrates when it starts: until \
+         then, use the earlier release's `fairlead`"
+    )]
+    NotMigrated(PathBuf),
+
+    #[error(
+        "the state in format 1 was not migrated, and the node keeps forwarding with it: {0}. The \
+         earlier release can still be started"
+    )]
+    Migration(Box<Error>),
+
+    #[error("a resize of the flow tables is unfinished: start the earlier release once more")]
+    UnfinishedResize,
+
     #[error("{path} is damaged: {fault}. Drain the node and run `fairlead cleanup`")]
     Damaged { path: PathBuf, fault: String },
 

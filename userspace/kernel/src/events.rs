@@ -31,7 +31,7 @@ impl EventSource {
         let open = |name| share_map(ebpf, name).context(|| format!("open the {name} map"));
         Ok(Self {
             ring: Arc::new(open(EVENTS.name())?),
-            lease: Table::new(RawTable::new(LISTENER.spec(), open(LISTENER.name())?)),
+            lease: Table::new(RawTable::new(LISTENER.spec(), open(LISTENER.name())?, None)),
         })
     }
 

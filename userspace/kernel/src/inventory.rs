@@ -84,16 +84,16 @@ pub fn programs_behind(attached: &[AttachedProgram]) -> HashMap<u32, LoadedProgr
 
 pub fn pinned_maps(bpffs: &Path) -> Result<Vec<PinnedMap>> {
     let describe = |table: &Arc<RawTable>| {
-        let (spec, capacity) = (table.spec, table.map.capacity());
+        let (spec, capacity) = (table.spec, table.capacity());
         Ok(PinnedMap {
             name: spec.name,
-            id: table.map.id(),
+            id: table.map().id(),
             kind: spec.kind.label(),
             key_bytes: spec.key_bytes as u32,
             value_bytes: spec.value_bytes as u32,
             entries: match spec.kind {
                 // An array is always full.
-                Kind::Array | Kind::PerCpuArray => capacity.into(),
+                Kind::Array | Kind::AlignedArray | Kind::PerCpuArray => capacity.into(),
                 _ => table.count(Counting::Exact)? as u64,
             },
             capacity,

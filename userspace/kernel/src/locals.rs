@@ -63,14 +63,14 @@ impl Binding {
 #[derive(Clone, Debug)]
 pub struct LocalsWriter {
     locals: Table<Address, Local>,
-    by_device: Option<Table<PodKey, Address>>,
+    by_device: Table<PodKey, Address>,
     bindings: Arc<Mutex<HashMap<IpAddr, Binding>>>,
 }
 
 impl LocalsWriter {
     pub(crate) fn new(
         locals: Table<Address, Local>,
-        by_device: Option<Table<PodKey, Address>>,
+        by_device: Table<PodKey, Address>,
     ) -> Self {
         Self {
             locals,
@@ -96,9 +96,7 @@ impl LocalsWriter {
         if old != Some(new) {
             self.locals.insert(&ip.into(), &new)?;
         }
-        if let Some(table) = &self.by_device {
-            table.ensure(&PodKey::new(new.device, ip.is_ipv4()), &ip.into())?;
-        }
+        (self.by_device).ensure(&PodKey::new(new.device, ip.is_ipv4()), &ip.into())?;
         Ok(old != Some(new))
     }
 
@@ -108,14 +106,14 @@ impl LocalsWriter {
         desired: &HashMap<Address, Local>,
         stats: &mut WriteStats,
     ) -> Result<()> {
-        stats.reconcile(&self.locals, desired, |it| !it.flags.has(LocalFlags::POD))
+        stats.reconcile(&self.locals, desired, |it| !it.flags.has(LocalFlags::POD)).map(drop)
     }
 
     pub fn remove(&self, ip: IpAddr) -> Result<()> {
         let mut bindings = self.bindings.lock();
         bindings.remove(&ip);
-        if let Some((table, local)) = self.by_device.as_ref().zip(self.locals.get(&ip.into())?) {
-            table.remove(&PodKey::new(local.device, ip.is_ipv4()))?;
+        if let Some(local) = self.locals.get(&ip.into())? {
+            self.by_device.remove(&PodKey::new(local.device, ip.is_ipv4()))?;
         }
         self.locals.remove(&ip.into()).map(drop)
     }

@@ -1,27 +1,22 @@
 //! Opens the pinned maps of the registry, and checks them against the layouts of this build.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use fairlead_abi::maps::{self as registry, PINNED_SPECS, Spec, Usage};
+use fairlead_abi::maps::{self as registry, FlowMaps, PINNED_SPECS, Spec, TableId, Usage};
 use fairlead_abi::prerouting::ProbeKey;
 use fairlead_abi::*;
 
 use crate::bpf::{Layout, Map};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
+use crate::flows::{FlowSizes, FlowTable, Migration};
+use crate::growth::{self, Outer};
 use crate::generation::GenerationHandle;
 use crate::locals::LocalsWriter;
 use crate::pins::Pins;
 use crate::table::{Counting, RawTable, Table};
-
-/// The flows of one family.
-#[derive(Clone, Debug)]
-pub struct FlowTables<const N: usize> {
-    pub confirmed: Table<FlowKey<N>, Flow<N>>,
-    pub pending: Table<FlowKey<N>, Flow<N>>,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MapFill {
@@ -30,47 +25,35 @@ pub struct MapFill {
     pub capacity: u32,
 }
 
-type OptionalTable<K, V> = Option<Table<K, V>>;
-
 macro_rules! define_maps {
     (pinned {$(
         $(#[$doc:meta])* $constant:ident $id:ident $name:ident: $kind:ident<$key:ty, $value:ty>,
-        $size:expr, $writer:ident, $usage:ident $(, other $other:ident)? $(=> $handle:ident)?;
+        $size:expr, $writer:ident, $usage:ident $(, outer $outer:ident)? $(=> $handle:ident)?;
     )*} $($per_build:tt)*) => {
         /// Handles to the pinned maps of [`fairlead_abi::maps`]. Cheap to clone.
         #[derive(Clone)]
         pub struct Maps {
             $($(pub $name: $handle<$key, $value>,)?)*
-            pub flows_v4: FlowTables<V4>,
-            pub flows_v6: FlowTables<V6>,
+            pub flows_v4: FlowTable<V4>,
+            pub flows_v6: FlowTable<V6>,
             pub generation: GenerationHandle,
             pub(crate) locals_writer: LocalsWriter,
             opened: Arc<Opened>,
         }
 
         impl Maps {
-            fn new(opened: Opened, directory: &Path) -> Result<Self> {
-                macro_rules! handle {
-                    (Table, $map:expr) => { opened.required($map, directory)? };
-                    (OptionalTable, $map:expr) => { opened.get($map) };
-                }
-                Ok(Self {
-                    $($($name: handle!($handle, registry::$constant),)?)*
-                    flows_v4: FlowTables {
-                        confirmed: handle!(Table, registry::FLOWS_V4),
-                        pending: handle!(Table, registry::PENDING_V4),
-                    },
-                    flows_v6: FlowTables {
-                        confirmed: handle!(Table, registry::FLOWS_V6),
-                        pending: handle!(Table, registry::PENDING_V6),
-                    },
-                    generation: GenerationHandle::new(handle!(Table, registry::GENERATION)),
+            fn new(opened: Opened) -> Self {
+                Self {
+                    $($($name: $handle::new(opened.raw(registry::$constant.id())),)?)*
+                    flows_v4: opened.flow_table(),
+                    flows_v6: opened.flow_table(),
+                    generation: GenerationHandle::new(opened.get(registry::GENERATION)),
                     locals_writer: LocalsWriter::new(
-                        handle!(Table, registry::LOCALS),
+                        opened.get(registry::LOCALS),
                         opened.get(registry::PODS),
                     ),
                     opened: Arc::new(opened),
-                })
+                }
             }
         }
     };
@@ -83,33 +66,61 @@ impl Maps {
     pub fn open_pinned(bpffs: &Path) -> Result<Self> {
         let pins = Pins::at(bpffs);
         pins.check_format()?;
-        Self::collect(&pins.maps(), |spec| Map::open(&pins.maps().join(spec.name)))
+        let path = |name: &str| pins.maps().join(name);
+        Self::collect(|name| Some(path(name)), false, |name| Map::open(&path(name)))
     }
 
-    /// `directory` only names the maps in errors.
-    pub(crate) fn collect(
-        directory: &Path,
-        open: impl Fn(&Spec) -> io::Result<Map>,
-    ) -> Result<Self> {
-        let mut opened = Vec::new();
-        for spec in PINNED_SPECS {
-            let path = directory.join(spec.name);
-            let map = match open(spec) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                map => map.context(|| format!("open the map {}", path.display()))?,
-            };
-            let (found, expected) = (map.layout(), Layout::of(spec));
-            if found != expected {
-                let fault = format!("it has {found}, not {expected}");
-                return Err(Error::Damaged { path, fault });
-            }
-            opened.push(RawTable::new(spec, map));
+    /// The node's settings, also if the earlier release has pinned them.
+    pub fn pinned_settings(bpffs: &Path) -> Result<Option<Settings>> {
+        let pins = Pins::at(bpffs);
+        match pins.format_1().exists() {
+            true => Migration::settings(&pins),
+            false => Self::open_pinned(bpffs)?.settings.get(&0),
         }
-        Self::new(Opened(opened), directory)
     }
 
-    /// Any pinned map. None if it is an optional one that is missing.
-    pub fn table<K: Pod, V: Pod>(&self, map: registry::Table<K, V>) -> Option<Table<K, V>> {
+    /// `pin` tells where the map of a name is pinned. The owner of the maps makes and replaces
+    /// those that grow, and `open` gives the others.
+    pub(crate) fn collect(
+        pin: impl Fn(&str) -> Option<PathBuf>,
+        is_owner: bool,
+        open: impl Fn(&str) -> io::Result<Map>,
+    ) -> Result<Self> {
+        let checked = |name: &str, map: io::Result<Map>, layout| {
+            let path = pin(name).unwrap_or_else(|| name.into());
+            let map = map.context(|| format!("open the map {}", path.display()))?;
+            map.check_layout(layout, &path).map(|()| map)
+        };
+        let table = |spec: &'static Spec| {
+            let map = match spec.outer {
+                Some(_) if is_owner => growth::open_or_create(spec, pin(spec.name).as_deref()),
+                _ => open(spec.name),
+            };
+            let map = checked(spec.name, map, Layout::of(spec))?;
+            let Some(name) = spec.outer else {
+                return Ok(RawTable::new(spec, map, None));
+            };
+            let outer = Outer {
+                map: checked(name, open(name), Layout::OUTER)?,
+                pin: pin(spec.name),
+                is_owner,
+            };
+            if is_owner {
+                (outer.point_to(&map)).context(|| format!("write to the {name} table"))?;
+            }
+            Ok(RawTable::new(spec, map, Some(outer)))
+        };
+        let tables = PINNED_SPECS.iter().map(table);
+        Ok(Self::of_tables(tables.collect::<Result<_>>()?))
+    }
+
+    /// One for each pinned map, in the registry's order.
+    pub(crate) fn of_tables(tables: Vec<Arc<RawTable>>) -> Self {
+        Self::new(Opened(tables))
+    }
+
+    /// Any pinned map.
+    pub fn table<K: Pod, V: Pod>(&self, map: registry::Table<K, V>) -> Table<K, V> {
         self.opened.get(map)
     }
 
@@ -125,9 +136,11 @@ impl Maps {
         self.drops.total(reason as u32)
     }
 
-    /// How many confirmed flows of each family there is room for.
-    pub fn max_flows(&self) -> u32 {
-        self.flows_v4.confirmed.capacity() / registry::confirmed_entries(1)
+    pub fn flow_sizes(&self) -> Result<FlowSizes> {
+        Ok(FlowSizes {
+            v4: self.flows_v4.header()?.max_flows,
+            v6: self.flows_v6.header()?.max_flows,
+        })
     }
 
     /// Walks every table that can fill up, so it is for a thread that may block.
@@ -135,34 +148,54 @@ impl Maps {
         self.fill_by(Counting::Exact)
     }
 
+    /// Counts the tables other than the flows', which the sweep counts.
+    pub fn recount(&self) -> Result<()> {
+        self.reported().try_for_each(|it| it.count(Counting::Exact).map(drop))
+    }
+
+    fn reported(&self) -> impl Iterator<Item = &Arc<RawTable>> {
+        (self.all().iter()).filter(|it| it.spec.usage == Usage::Reported)
+    }
+
     pub fn fill_by(&self, counting: Counting) -> Result<Vec<MapFill>> {
-        let reported = (self.all().iter()).filter(|it| it.spec.usage == Usage::Reported);
         let fill = |table: &Arc<RawTable>| {
             Ok(MapFill {
                 name: table.spec.name,
                 entries: table.count(counting)?,
-                capacity: table.map.capacity(),
+                capacity: table.capacity(),
             })
         };
-        reported.map(fill).collect()
+        let mut all = self.reported().map(fill).collect::<Result<Vec<_>>>()?;
+        if counting == Counting::Exact {
+            self.flows_v4.count_evictable()?;
+            self.flows_v6.count_evictable()?;
+        }
+        all.extend(self.flows_v4.fill()?);
+        all.extend(self.flows_v6.fill()?);
+        Ok(all)
     }
 }
 
-/// The maps that exist, in the registry's order.
+/// The pinned maps, in the registry's order.
 struct Opened(Vec<Arc<RawTable>>);
 
 impl Opened {
-    fn get<K: Pod, V: Pod>(&self, map: registry::Table<K, V>) -> Option<Table<K, V>> {
-        let raw = self.0.iter().find(|raw| raw.spec.id == map.id())?;
-        Some(Table::new(raw.clone()))
+    fn raw(&self, id: TableId) -> Arc<RawTable> {
+        self.0[id as usize].clone()
     }
 
-    fn required<K: Pod, V: Pod>(
-        &self,
-        map: registry::Table<K, V>,
-        directory: &Path,
-    ) -> Result<Table<K, V>> {
-        let action = || format!("open the map {}", directory.join(map.name()).display());
-        self.get(map).ok_or(nix::Error::ENOENT).context(action)
+    fn get<K: Pod, V: Pod>(&self, map: registry::Table<K, V>) -> Table<K, V> {
+        Table::new(self.raw(map.id()))
+    }
+
+    fn flow_table<const N: usize>(&self) -> FlowTable<N> {
+        let ids = FlowMaps::of::<N>();
+        FlowTable {
+            slots: Table::new(self.raw(ids.flows)),
+            index: Table::new(self.raw(ids.index)),
+            counts: Table::new(self.raw(ids.counts)),
+            header: Table::new(self.raw(ids.header)),
+            evictable: Arc::default(),
+        }
     }
 }

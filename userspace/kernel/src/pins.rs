@@ -54,6 +54,16 @@ impl Pins {
         self.all_formats().join(format!("v{FORMAT_VERSION}"))
     }
 
+    /// The maps of the earlier release, until they are migrated.
+    pub fn format_1(&self) -> PathBuf {
+        self.all_formats().join("v1")
+    }
+
+    /// What a migration can discard.
+    pub(crate) fn migration(&self) -> PathBuf {
+        self.root.join("migration")
+    }
+
     pub fn links(&self) -> PathBuf {
         self.root.join("links")
     }
@@ -73,16 +83,22 @@ impl Pins {
             cause,
         })?;
         let lock = DirectoryLock::take(&self.root)?;
-        self.check_format()?;
-        create_private(&self.maps())?;
+        self.check_formats(&[self.maps(), self.format_1()])?;
         create_private(&self.links())?;
         Ok(lock)
     }
 
     pub(crate) fn check_format(&self) -> Result<()> {
+        if self.format_1().exists() {
+            return Err(Error::NotMigrated(self.root.clone()));
+        }
+        self.check_formats(&[self.maps()])
+    }
+
+    fn check_formats(&self, known: &[PathBuf]) -> Result<()> {
         match entries(&self.all_formats())?
             .into_iter()
-            .find(|format| *format != self.maps())
+            .find(|format| !known.contains(format))
         {
             None => Ok(()),
             Some(other) => {
@@ -98,7 +114,7 @@ impl Pins {
 
     /// Removes every pin, and the mount if it was made for them alone.
     pub(crate) fn remove(&self, lock: DirectoryLock) -> Result<()> {
-        for directory in [self.links(), self.programs(), self.all_formats()] {
+        for directory in [self.links(), self.programs(), self.migration(), self.all_formats()] {
             remove_all(&directory)?;
         }
         drop(lock);

@@ -94,10 +94,11 @@ pub fn default_max_flows() -> Result<u32> {
     Ok(flows_for_memory(kibibytes.unwrap_or(0)))
 }
 
-/// One flow for each 128 KiB, rounded up to a power of two as the kernel's buckets are.
+/// One flow for each 128 KiB, rounded up to a power of two. The memory is taken at once, so the
+/// largest must fit the chart's request.
 fn flows_for_memory(kibibytes: u64) -> u32 {
     (kibibytes / 128)
-        .clamp(1 << 17, 1 << 20)
+        .clamp(1 << 17, 1 << 19)
         .next_power_of_two() as u32
 }
 
@@ -148,6 +149,6 @@ mod tests {
     #[test]
     fn the_flow_table_grows_with_memory_within_bounds() {
         let flows = [0, 15, 31, 4096].map(|gibibytes| flows_for_memory(gibibytes << 20));
-        assert_eq!(flows, [131_072, 131_072, 262_144, 1_048_576]);
+        assert_eq!(flows, [131_072, 131_072, 262_144, 524_288]);
     }
 }

@@ -32,7 +32,8 @@ impl Programs {
     pub(crate) fn new(object: Ebpf, pins: Option<ProgramPins>) -> Self {
         let names = programs::TC
             .iter()
-            .chain(&[programs::XDP, programs::XDP_UNICAST]);
+            .chain(&[programs::XDP, programs::XDP_UNICAST])
+            .chain(&[programs::REMOVE_FLOW, programs::MOVE_FLOW]);
         Self(Arc::new(ProgramSet {
             object: Mutex::new(object),
             pins,

@@ -2,19 +2,19 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut, pod_read_unaligned};
-use fairlead_abi::maps::Spec;
+use fairlead_abi::maps::{Kind, Spec};
+use parking_lot::{Mutex, MutexGuard};
 
-use crate::bpf::{Cursor, Map};
+use crate::bpf::Map;
 use crate::error::{Context, Error, Result};
-
-/// The memory that a walk over a table holds at a time.
-const BATCH_BYTES: usize = 256 << 10;
+use crate::growth::{self, Outer};
+use crate::walk::Walk;
 
 /// A table with fewer entries than this is cheap to count.
 const SMALL_TABLE: usize = 4096;
@@ -32,19 +32,40 @@ pub enum Counting {
 #[derive(Debug)]
 pub struct RawTable {
     pub spec: &'static Spec,
-    pub map: Map,
+    /// Writes hold the lock, so that none is lost to a map that is being replaced.
+    map: Mutex<Arc<Map>>,
+    outer: Option<Outer>,
     last_count: AtomicUsize,
     written_since_count: AtomicBool,
 }
 
 impl RawTable {
-    pub fn new(spec: &'static Spec, map: Map) -> Arc<Self> {
+    pub fn new(spec: &'static Spec, map: Map, outer: Option<Outer>) -> Arc<Self> {
         Arc::new(Self {
             spec,
-            map,
+            map: Mutex::new(Arc::new(map)),
+            outer,
             last_count: AtomicUsize::new(0),
             written_since_count: AtomicBool::new(false),
         })
+    }
+
+    /// The map that the programs use now.
+    pub fn map(&self) -> Arc<Map> {
+        self.lock().clone()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Arc<Map>> {
+        let mut map = self.map.lock();
+        if let Some(newer) = self.outer.as_ref().and_then(|it| it.replacement(&map)) {
+            *map = Arc::new(newer);
+        }
+        map
+    }
+
+    /// How many entries it can hold, once it has grown.
+    pub fn capacity(&self) -> u32 {
+        growth::limit(self.spec, &self.map())
     }
 
     pub fn count(&self, counting: Counting) -> Result<usize> {
@@ -55,9 +76,11 @@ impl RawTable {
             Counting::Recent => return Ok(last),
         };
         self.written_since_count.store(false, Relaxed);
-        let (mut batch, mut count) = (Batch::default(), 0);
-        while !batch.is_last && count < limit {
-            count = limit.min(count + batch.read_next(self)?);
+        let (mut walk, mut count) = (Walk::new(self.map(), self.spec.name), 0);
+        while count < limit
+            && let Some((keys, _)) = walk.next_batch().transpose()?
+        {
+            count = limit.min(count + keys.len() / self.spec.key_bytes);
         }
         self.last_count.store(count, Relaxed);
         Ok(count)
@@ -72,14 +95,22 @@ impl RawTable {
         }
     }
 
-    fn written(&self, outcome: io::Result<()>) -> Result<()> {
+    /// `write` is repeated after the map has grown.
+    fn write(&self, write: impl Fn(&Map) -> io::Result<()>) -> Result<()> {
         self.written_since_count.store(true, Relaxed);
-        let (map, capacity) = (self.spec.name, self.map.capacity());
-        match outcome {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::E2BIG | libc::ENOSPC)) => {
-                Err(Error::TableFull { map, capacity })
+        let (mut map, name) = (self.lock(), self.spec.name);
+        loop {
+            match write(&map) {
+                Err(error) if matches!(error.raw_os_error(), Some(libc::E2BIG | libc::ENOSPC)) => {}
+                outcome => return outcome.context(|| format!("write to the {name} table")),
             }
-            outcome => outcome.context(|| format!("write to the {map} table")),
+            let capacity = map.capacity();
+            match &self.outer {
+                Some(outer) if outer.is_owner && capacity < growth::limit(self.spec, &map) => {
+                    *map = Arc::new(outer.grow(self.spec, &map)?);
+                }
+                _ => return Err(Error::TableFull { map: name, capacity }),
+            }
         }
     }
 }
@@ -96,26 +127,22 @@ impl<K: Pod, V: Pod> Table<K, V> {
     }
 
     pub fn capacity(&self) -> u32 {
-        self.0.map.capacity()
+        self.0.capacity()
+    }
+
+    pub fn is_array(&self) -> bool {
+        matches!(self.0.spec.kind, Kind::Array | Kind::AlignedArray)
     }
 
     pub fn get(&self, key: &K) -> Result<Option<V>> {
         let mut value = V::zeroed();
-        let outcome = self.0.map.lookup(bytes_of(key), bytes_of_mut(&mut value));
+        let outcome = self.0.map().lookup(bytes_of(key), bytes_of_mut(&mut value));
         Ok(self.0.found(outcome)?.then_some(value))
     }
 
     /// Adds or replaces an entry. Without room it fails with [`Error::TableFull`].
     pub fn insert(&self, key: &K, value: &V) -> Result<()> {
-        (self.0).written(self.0.map.update(bytes_of(key), bytes_of(value)))
-    }
-
-    /// Like [`Self::insert`], but leaves an existing entry as it is.
-    pub fn insert_new(&self, key: &K, value: &V) -> Result<()> {
-        match self.0.map.create(bytes_of(key), bytes_of(value)) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-            outcome => self.0.written(outcome),
-        }
+        self.0.write(|map| map.update(bytes_of(key), bytes_of(value)))
     }
 
     /// Inserts each key with its value, in order and in one call. After an error, some are in.
@@ -123,11 +150,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
         if keys.is_empty() {
             return Ok(());
         }
-        (self.0).written(
-            self.0
-                .map
-                .update_batch(cast_slice(keys), cast_slice(values)),
-        )
+        self.0.write(|map| map.update_batch(cast_slice(keys), cast_slice(values)))
     }
 
     /// Writes an entry unless an equal one is there. Returns whether it wrote.
@@ -150,7 +173,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
 
     /// Returns whether the entry was there.
     pub fn remove(&self, key: &K) -> Result<bool> {
-        let outcome = self.0.map.delete(bytes_of(key));
+        let outcome = self.0.lock().delete(bytes_of(key));
         self.0.written_since_count.store(true, Relaxed);
         self.0.found(outcome)
     }
@@ -161,11 +184,11 @@ impl<K: Pod, V: Pod> Table<K, V> {
 
     /// Walks the table in batches, in bounded memory. A hash may be changed meanwhile.
     pub fn entries(&self) -> Entries<K, V> {
-        Entries {
-            table: self.clone(),
-            batch: Batch::default(),
-            unread: 0..0,
-        }
+        Entries(Walk::new(self.0.map(), self.0.spec.name), PhantomData)
+    }
+
+    pub fn descriptor(&self) -> io::Result<OwnedFd> {
+        self.0.map().as_fd().try_clone_to_owned()
     }
 
     /// Counts the entries, by walking them.
@@ -177,66 +200,22 @@ impl<K: Pod, V: Pod> Table<K, V> {
 impl Table<u32, u64> {
     /// The sum of a per-CPU counter over all CPUs.
     pub(crate) fn total(&self, slot: u32) -> Result<u64> {
-        let mut counts = vec![0_u64; self.0.map.value_bytes() / size_of::<u64>()];
-        let outcome = self
-            .0
-            .map
-            .lookup(bytes_of(&slot), cast_slice_mut(&mut counts));
+        let map = self.0.map();
+        let mut counts = vec![0_u64; map.value_bytes() / size_of::<u64>()];
+        let outcome = map.lookup(bytes_of(&slot), cast_slice_mut(&mut counts));
         outcome.context(|| format!("read the {} table", self.0.spec.name))?;
         Ok(counts.into_iter().fold(0, u64::wrapping_add))
     }
 }
 
-impl<K, V> AsFd for Table<K, V> {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.map.as_fd()
-    }
-}
-
-#[derive(Default)]
-struct Batch {
-    cursor: Cursor,
-    keys: Vec<u8>,
-    values: Vec<u8>,
-    is_last: bool,
-}
-
-impl Batch {
-    /// Returns the number of entries. An error ends the walk.
-    fn read_next(&mut self, RawTable { spec, map, .. }: &RawTable) -> Result<usize> {
-        // Most tables are nearly empty, so start small.
-        let most = (BATCH_BYTES / (spec.key_bytes + spec.value_bytes)).max(64);
-        let room = (self.keys.len() / spec.key_bytes * 4).clamp(64, most);
-        self.keys.resize(room * spec.key_bytes, 0);
-        self.values.resize(room * spec.value_bytes, 0);
-        let outcome = map.lookup_batch(&mut self.cursor, &mut self.keys, &mut self.values);
-        self.is_last = !matches!(outcome, Ok((_, false)));
-        let (count, _) = outcome.context(|| format!("read the {} table", spec.name))?;
-        Ok(count)
-    }
-}
-
 /// A walk over a [`Table`].
-pub struct Entries<K, V> {
-    table: Table<K, V>,
-    batch: Batch,
-    unread: std::ops::Range<usize>,
-}
+pub struct Entries<K, V>(Walk, PhantomData<(K, V)>);
 
 impl<K: Pod, V: Pod> Iterator for Entries<K, V> {
     type Item = Result<(K, V)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        fn nth<T: Pod>(bytes: &[u8], index: usize) -> T {
-            pod_read_unaligned(&bytes[index * size_of::<T>()..][..size_of::<T>()])
-        }
-        while self.unread.is_empty() && !self.batch.is_last {
-            match self.batch.read_next(&self.table.0) {
-                Ok(count) => self.unread = 0..count,
-                Err(error) => return Some(Err(error)),
-            }
-        }
-        let (index, batch) = (self.unread.next()?, &self.batch);
-        Some(Ok((nth(&batch.keys, index), nth(&batch.values, index))))
+        let entry = self.0.next_entry()?;
+        Some(entry.map(|(key, value)| (pod_read_unaligned(key), pod_read_unaligned(value))))
     }
 }

@@ -3,39 +3,34 @@
 use std::os::fd::AsFd;
 
 use aya::maps::MapData;
-use fairlead_abi::V4;
-use fairlead_abi::maps::{self as registry, Kind, PINNED_SPECS, Spec, TableId};
+use fairlead_abi::maps::{Kind, PINNED_SPECS, TableId};
 
 use crate::bpf::Map;
-use crate::maps::{FlowTables, Maps};
-use crate::table::Counting;
+use crate::maps::Maps;
+use crate::table::{Counting, RawTable};
 
 /// Every pinned map, with the given capacities or else with 256 entries.
 pub fn maps(capacities: &[(TableId, u32)]) -> Maps {
-    let create = |spec: &Spec| {
-        let capacity = capacities.iter().find(|(id, _)| *id == spec.id);
-        let no_preallocation = matches!(spec.kind, Kind::Hash | Kind::LpmTrie);
-        let definition = aya_obj::Map::new_from_params(
-            spec.kind as u32,
-            spec.key_bytes as u32,
-            spec.value_bytes as u32,
-            capacity.map_or(256, |&(_, capacity)| capacity),
-            no_preallocation.into(),
-        );
-        let map = MapData::create(definition, spec.name, None).expect("these tests need root");
+    let create = |definition, name: &str| {
+        let map = MapData::create(definition, name, None).expect("these tests need root");
         Map::new(map.fd().as_fd().try_clone_to_owned()?)
     };
-    Maps::collect("".as_ref(), create).unwrap()
-}
-
-pub fn flow_tables<const N: usize>(capacity: u32) -> FlowTables<N> {
-    let ids = match N {
-        V4 => [TableId::FlowsV4, TableId::PendingV4],
-        _ => [TableId::FlowsV6, TableId::PendingV6],
-    };
-    let maps = maps(&ids.map(|id| (id, capacity)));
-    let [confirmed, pending] = ids.map(|id| maps.table(registry::Table::new(id)).unwrap());
-    FlowTables { confirmed, pending }
+    let tables = PINNED_SPECS.iter().map(|spec| {
+        let capacity = match capacities.iter().find(|(id, _)| *id == spec.id) {
+            None if spec.id == TableId::Generation => spec.size.entries(0),
+            capacity => capacity.map_or(256, |&(_, capacity)| capacity),
+        };
+        let no_preallocation = matches!(spec.kind, Kind::Hash | Kind::LpmTrie);
+        let definition = aya_obj::Map::new_from_params(
+            spec.kind.number(),
+            spec.key_bytes as u32,
+            spec.value_bytes as u32,
+            capacity,
+            no_preallocation.into(),
+        );
+        RawTable::new(spec, create(definition, spec.name).unwrap(), None)
+    });
+    Maps::of_tables(tables.collect())
 }
 
 #[test]

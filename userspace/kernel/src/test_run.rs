@@ -9,8 +9,9 @@ use fairlead_abi::IfIndex;
 
 use crate::bpf;
 use crate::error::{Context, Result};
+use crate::flows::{FlowSizes, Moving, Resize};
+use crate::maps::Maps;
 use crate::programs::Programs;
-use crate::resize::Resize;
 
 /// More than any program adds to a frame.
 const GROWTH_BYTES: usize = 512;
@@ -49,15 +50,35 @@ pub fn set_tail_call(array: BorrowedFd<'_>, program: BorrowedFd<'_>) -> Result<(
     bpf::set_tail_call(array, program).context(|| "fill a program array".to_owned())
 }
 
-/// The two sets of programs that hooks have side by side while the flows under `bpffs` move. One
-/// writes the old tables, the other the new.
-pub fn programs_mid_resize(object: &[u8], bpffs: &Path, max_flows: u32) -> Result<[Programs; 2]> {
-    let resize = Resize {
-        object,
-        bpffs,
-        max_flows,
-    };
-    resize.create_tables()
+/// A resize of the flow tables under `bpffs`, for a test to take step by step.
+pub struct SteppedResize(Moving);
+
+impl SteppedResize {
+    pub fn begin(object: &[u8], bpffs: &Path, max_flows: u32) -> Result<Self> {
+        let resize = Resize {
+            object,
+            bpffs,
+            sizes: FlowSizes::both(max_flows),
+        };
+        resize.create_tables().map(Self)
+    }
+
+    /// Those that know both the old tables and the new.
+    pub fn programs(&self) -> &Programs {
+        &self.0.programs
+    }
+
+    pub fn new_maps(&self) -> &Maps {
+        &self.0.maps
+    }
+
+    pub fn take_new_flows(&self) -> Result<()> {
+        self.0.take_new_flows()
+    }
+
+    pub fn move_flows(&self, old: &Maps) -> Result<()> {
+        self.0.move_tables(old)
+    }
 }
 
 /// With a `repeat` above 1 the program is fed its own output.

@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use bytemuck::Zeroable;
 use fairlead_abi::maps::PINNED;
-use fairlead_abi::{Addr, Flow, FlowKey, FlowState, RuleListId, V4};
+use fairlead_abi::{Addr, Flow, FlowState, RuleListId, V4};
 use fairlead_lab::{Family, Protocol, wait_until};
 use serde_json::json;
 
@@ -201,25 +201,20 @@ pub fn long_listings_take_bounded_memory(fixture: &Fixture) {
     // A new agent, since the last one could reuse the memory that it has freed.
     node.restart_agent(&[]);
 
-    let (table, mut flow) = (maps.flows_v4.confirmed, Flow::<V4>::zeroed());
-    (flow.state, flow.last_seen) = (FlowState::CONFIRMED, fairlead_kernel::flows::now().unwrap());
-    let mut key = FlowKey {
-        protocol: fairlead_abi::Protocol::TCP,
-        ..FlowKey::zeroed()
-    };
-    let mut halves = 0;
-    while table.insert(&key, &flow).is_ok() {
-        halves += 1;
-        key.tuple.source = Addr([halves]);
-        flow.translated = key.tuple;
-        flow.flags = flow
-            .flags
-            .with(fairlead_abi::FlowFlags::REPLY, halves % 2 == 1);
+    // They are in no index, so no packet meets them.
+    let (table, mut flow) = (maps.flows_v4.slots, Flow::<V4>::zeroed());
+    (flow.status.state, flow.protocol) = (FlowState::CONFIRMED, fairlead_abi::Protocol::TCP);
+    flow.last_seen = fairlead_kernel::flows::now().unwrap();
+    // The programs take slots from the start.
+    let slots = table.capacity() / 10..table.capacity();
+    for slot in slots.clone() {
+        flow.halves[0].tuple.source = Addr([slot]);
+        flow.halves[1].tuple = flow.halves[0].tuple.reversed();
+        table.insert(&slot, &flow).unwrap();
     }
-    assert!(halves > table.capacity() / 10 * 9);
 
     let agent = node.agent.pid().unwrap();
-    for (noun, rows) in [("service", SERVICES), ("conntrack", halves / 2)] {
+    for (noun, rows) in [("service", SERVICES), ("conntrack", slots.len() as u32)] {
         let mut command = node.fairlead_command(&[noun, "list"]);
         let before = anonymous_kib(agent).unwrap();
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();

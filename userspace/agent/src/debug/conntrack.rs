@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use fairlead_abi::{
-    Addr, Flow, FlowFlags, FlowKey, FlowState, FrontendKey, Scope, Side, Tuple, V6,
+    Addr, Direction, Flow, FlowFlags, FlowKey, FlowState, FrontendKey, Scope, Side, Tuple, V6,
 };
 use fairlead_api::{Filter, FlowInfo, Response};
-use fairlead_kernel::{Entries, FlowTables, Maps, flows};
+use fairlead_kernel::{FlowTable, Maps, flows};
 
 use super::debugger::{Debugger, blocking};
 use super::labels::label;
@@ -30,23 +30,20 @@ impl Debugger {
 
     async fn list_family<const N: usize>(
         &self,
-        tables: &FlowTables<N>,
+        table: &FlowTable<N>,
         filter: &Filter,
         answer: &mut Answer,
     ) -> Result<()> {
-        for mut entries in [tables.confirmed.entries(), tables.pending.entries()] {
-            loop {
-                let maps = self.maps.clone();
-                let batch;
-                (batch, entries) =
-                    blocking(move || Ok((read(&maps, &mut entries)?, entries))).await?;
-                if batch.is_empty() {
-                    break;
-                }
-                self.send_flows(&batch, filter, answer).await?;
+        let mut flows = table.flows();
+        loop {
+            let maps = self.maps.clone();
+            let batch;
+            (batch, flows) = blocking(move || Ok((read(&maps, &mut flows)?, flows))).await?;
+            if batch.is_empty() {
+                return Ok(());
             }
+            self.send_flows(&batch, filter, answer).await?;
         }
-        Ok(())
     }
 
     async fn send_flows(
@@ -81,26 +78,25 @@ impl Debugger {
     }
 }
 
-/// The next batch of live flows. Each is listed once, by its original direction.
+/// The next batch of live flows.
 fn read<const N: usize>(
     maps: &Maps,
-    entries: &mut Entries<FlowKey<N>, Flow<N>>,
+    all: &mut impl Iterator<Item = fairlead_kernel::Result<Flow<N>>>,
 ) -> fairlead_kernel::Result<Vec<Entry>> {
     let timeouts = maps.settings.get(&0)?.map(|settings| settings.timeouts);
     let now = flows::now()?;
     let mut batch = Vec::new();
-    while let Some((key, flow)) = entries.next().transpose()? {
-        if flow.flags.has(FlowFlags::REPLY)
-            || timeouts.is_some_and(|it| flow.is_idle(key.protocol, &it, now))
-        {
+    while let Some(flow) = all.next().transpose()? {
+        if timeouts.is_some_and(|it| flow.is_idle(&it, now)) {
             continue;
         }
+        let key = flow.key(Direction::ORIGINAL);
         let is_balanced = flow.flags.has(FlowFlags::SERVICE);
         batch.push(Entry {
             seen: ObservedFlow {
                 protocol: key.protocol,
                 arrived: widen(&key.tuple),
-                translated: widen(&flow.translated),
+                translated: widen(&flow.reply().tuple.reversed()),
                 frontend: if is_balanced {
                     frontend(maps, &key)?
                 } else {
@@ -108,7 +104,7 @@ fn read<const N: usize>(
                 },
                 is_balanced,
             },
-            state: flow.state,
+            state: flow.status.state,
             side: key.side,
             idle_seconds: now.since(flow.last_seen),
         });

@@ -40,7 +40,7 @@ pub fn changed_defaults(
             let (kubeconfig, urls) = (target.kubeconfig.clone(), &target.api_servers);
             match runtime.block_on(kube::list_once(kubeconfig, urls, objects::KINDS)) {
                 Ok(all) => objects::changes(&all),
-                Err(_) if Maps::open_pinned(&target.bpffs).is_err() => {
+                Err(_) if Maps::pinned_settings(&target.bpffs).is_err() => {
                     return Ok(ok("no earlier release has run on this node"));
                 }
                 Err(error) => {

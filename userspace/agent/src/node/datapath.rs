@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use fairlead_abi::maps::programs;
 use fairlead_kernel::preflight::{self, Capability};
-use fairlead_kernel::{Datapath, DatapathOptions, hooks, objects};
+use fairlead_kernel::{Datapath, DatapathOptions, Sysctls, hooks, objects};
+use fairlead_model::address::Family;
 
 use crate::options::{Mode, Options};
 
@@ -17,9 +18,11 @@ pub fn check_requirements(options: &Options) -> Result<()> {
 }
 
 /// Adopts or creates the pinned maps.
-pub fn open_datapath(options: &Options) -> Result<Datapath> {
+pub fn open_datapath(options: &Options, unused_families: &[Family]) -> Result<Datapath> {
     let settings = DatapathOptions {
         max_flows: options.max_flows,
+        unused_families: unused_families.to_vec(),
+        sysctls: Some(Sysctls::new(&options.sysctl_dir, &options.state_dir)),
         log_level: options.datapath_log.then_some(tracing::Level::TRACE),
         deferred_programs: [programs::TC, &[programs::XDP]].concat(),
     };

@@ -3,6 +3,7 @@
 mod cleanup;
 pub(crate) mod config;
 pub(crate) mod datapath;
+pub(crate) mod families;
 pub(crate) mod monitors;
 pub(crate) mod prober;
 pub(crate) mod status;

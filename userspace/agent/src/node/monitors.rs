@@ -1,10 +1,13 @@
 //! Threads that turn the kernel's notifications into inputs for the core.
 
+use std::collections::HashSet;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use fairlead_abi::Subject;
 use fairlead_core::input::{Input, KernelEvent};
+use fairlead_kernel::GenerationHandle;
 use fairlead_kernel::netfilter::Watch;
 use fairlead_kernel::netlink::{Change, Monitor, PodMonitor};
 use tokio::sync::mpsc::Sender;
@@ -14,21 +17,55 @@ use crate::threads::spawn;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 
+/// A routing daemon may change thousands of routes a second, and each raise costs flows a packet on
+/// the slow path.
+const REROUTING_PERIOD: Duration = Duration::from_millis(500);
+
+/// The flows that must look up their routes again.
+struct Rerouted {
+    generation: GenerationHandle,
+    subjects: HashSet<Subject>,
+    raised_at: Option<Instant>,
+}
+
+impl Rerouted {
+    fn raise_if_due(&mut self) -> fairlead_kernel::Result<()> {
+        if self.subjects.is_empty() || self.raised_at.is_some_and(|it| it.elapsed() < REROUTING_PERIOD) {
+            return Ok(());
+        }
+        self.raised_at = Some(Instant::now());
+        self.generation.raise(self.subjects.drain())
+    }
+}
+
 /// Follows the node's devices, addresses, routes, netfilter rules and IPsec policies.
-pub fn watch_host(inputs: &Sender<Input>, health: &Health) -> Result<()> {
+pub fn watch_host(inputs: &Sender<Input>, generation: &GenerationHandle, health: &Health) -> Result<()> {
     let (mut monitor, heartbeat) = (Monitor::open()?, health.heartbeat("netlink"));
+    let mut rerouted = Rerouted {
+        generation: generation.clone(),
+        subjects: HashSet::new(),
+        raised_at: None,
+    };
     forward(
         "netlink",
         inputs,
         || vec![KernelEvent::Overrun],
         move || {
             heartbeat.beat();
-            let events = monitor.wait()?.into_iter().map(|change| match change {
-                Change::Host => KernelEvent::HostChanged,
-                Change::PodGone(device) => KernelEvent::VethDeleted(device),
-                Change::Missed => KernelEvent::Overrun,
-            });
-            Ok(events.collect())
+            let mut events = Vec::new();
+            for change in monitor.wait()? {
+                match change {
+                    Change::Host => events.push(KernelEvent::HostChanged),
+                    Change::Route(subject) => drop(rerouted.subjects.insert(subject)),
+                    Change::PodGone(device) => events.push(KernelEvent::VethDeleted(device)),
+                    Change::Missed => {
+                        rerouted.subjects.insert(Subject::ALL_FLOWS);
+                        events.push(KernelEvent::Overrun);
+                    }
+                }
+            }
+            rerouted.raise_if_due()?;
+            Ok(events)
         },
     )?;
 

@@ -1,12 +1,15 @@
 //! Maps, as bytes.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::num::NonZero;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
 use std::{fmt, io};
 
 use fairlead_abi::maps::{Kind, Spec};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::syscall::{Command, address, address_mut, bpf, info, number, open_pin};
+use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
@@ -17,9 +20,24 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// An array of maps.
+    pub const OUTER: Self = Self {
+        kind: 12,
+        key_size: 4,
+        value_size: 4,
+    };
+
+    pub fn with_sizes(self, key_size: usize, value_size: usize) -> Self {
+        Self {
+            key_size,
+            value_size,
+            ..self
+        }
+    }
+
     pub fn of(spec: &Spec) -> Self {
         Self {
-            kind: spec.kind as u32,
+            kind: spec.kind.number(),
             key_size: spec.key_bytes,
             value_size: spec.value_bytes,
         }
@@ -71,7 +89,11 @@ pub struct Map {
     capacity: u32,
     /// The bytes of one value in user space, or none for a kind that is not known here.
     value_bytes: Option<usize>,
+    flags: u32,
 }
+
+const NO_PREALLOCATION: u32 = 1;
+const MAPPABLE: u32 = 1 << 10;
 
 impl Map {
     pub fn open(path: &Path) -> io::Result<Self> {
@@ -79,18 +101,18 @@ impl Map {
     }
 
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
-        let [kind, id, key_size, value_size, capacity, _flags] = info(fd.as_fd())?;
+        let [kind, id, key_size, value_size, capacity, flags] = info(fd.as_fd())?;
         let layout = Layout {
             kind,
             key_size: key_size as usize,
             value_size: value_size as usize,
         };
-        let value_bytes = if kind == Kind::PerCpuArray as u32 {
+        let value_bytes = if kind == Kind::PerCpuArray.number() {
             let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
             Some(layout.value_size.next_multiple_of(8) * cpus)
         } else {
             let plain = [Kind::Hash, Kind::Array, Kind::LruHash, Kind::LpmTrie];
-            (plain.iter().any(|&it| it as u32 == kind)).then_some(layout.value_size)
+            (plain.iter().any(|&it| it.number() == kind)).then_some(layout.value_size)
         };
         Ok(Self {
             fd,
@@ -98,7 +120,40 @@ impl Map {
             layout,
             capacity,
             value_bytes,
+            flags,
         })
+    }
+
+    pub fn create_hash(name: &str, layout: Layout, capacity: u32) -> io::Result<Self> {
+        #[repr(C)]
+        struct Attributes {
+            /// The kind, both sizes, the capacity, the flags, an inner map and a NUMA node.
+            numbers: [u32; 7],
+            name: [u8; 16],
+        }
+        let [key, value] = [layout.key_size, layout.value_size].map(|size| size as u32);
+        let mut attributes = Attributes {
+            numbers: [layout.kind, key, value, capacity, NO_PREALLOCATION, 0, 0],
+            name: [0; 16],
+        };
+        (attributes.name[..15].iter_mut().zip(name.bytes())).for_each(|(to, byte)| *to = byte);
+        // SAFETY: there is no address, and the call returns a descriptor that nothing else owns.
+        Self::new(unsafe { OwnedFd::from_raw_fd(bpf(Command::CreateMap, &mut attributes)?) })
+    }
+
+    /// `path` names the map in the error.
+    pub fn check_layout(&self, expected: Layout, path: &Path) -> Result<()> {
+        if self.layout == expected {
+            return Ok(());
+        }
+        Err(Error::Damaged {
+            path: path.to_owned(),
+            fault: format!("it has {}, not {expected}", self.layout),
+        })
+    }
+
+    pub fn key_bytes(&self) -> usize {
+        self.layout.key_size
     }
 
     pub fn id(&self) -> u32 {
@@ -150,16 +205,47 @@ impl Map {
         unsafe { bpf(Command::Update, &mut self.element(key, address(value))) }.map(drop)
     }
 
-    /// Fails with `EEXIST` rather than replace an entry.
-    pub fn create(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
-        const NO_EXIST: u64 = 1;
-        self.entries_in(key, value)?;
-        let mut attributes = ElementAttributes {
-            flags: NO_EXIST,
-            ..self.element(key, address(value))
-        };
-        // SAFETY: both buffers hold at least one entry.
-        unsafe { bpf(Command::Update, &mut attributes) }.map(drop)
+    /// The id of the first map in an array of maps.
+    pub fn inner_id(&self) -> io::Result<u32> {
+        let mut id = [0];
+        self.access_first(Command::Lookup, Layout::OUTER, &mut id)?;
+        Ok(id[0])
+    }
+
+    pub fn set_inner(&self, inner: BorrowedFd<'_>) -> io::Result<()> {
+        self.access_first(Command::Update, Layout::OUTER, &mut [number(inner)])
+    }
+
+    /// For the arrays whose values are descriptors. `expected` must have 4-byte keys and values.
+    fn access_first(&self, command: Command, expected: Layout, value: &mut [u32; 1]) -> io::Result<()> {
+        if self.layout != expected.with_sizes(4, 4) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let key = [0; 4];
+        // SAFETY: key and value have the map's sizes.
+        unsafe { bpf(command, &mut self.element(&key, address_mut(value))) }.map(drop)
+    }
+
+    /// Whether [`Self::read_mapped`] works.
+    pub fn is_mappable(&self) -> bool {
+        self.flags & MAPPABLE != 0 && self.layout.value_size.is_multiple_of(8)
+    }
+
+    /// Copies an array's bytes from `offset`, a multiple of the page size. That is ten times as
+    /// fast as a batch. The mapping does not stay, since it would count as the agent's memory.
+    pub fn read_mapped(&self, offset: usize, into: &mut [u8]) -> io::Result<()> {
+        let length = NonZero::new(into.len()).ok_or(io::ErrorKind::InvalidInput)?;
+        let offset = offset.try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
+        // SAFETY: the kernel refuses a range beyond the array, and the mapping is ours alone. The
+        // programs write meanwhile, so the reads are volatile.
+        unsafe {
+            let (read, shared) = (ProtFlags::PROT_READ, MapFlags::MAP_SHARED);
+            let start = mmap(None, length, read, shared, &self.fd, offset)?;
+            for (index, word) in into.as_chunks_mut().0.iter_mut().enumerate() {
+                *word = start.cast::<u64>().add(index).read_volatile().to_ne_bytes();
+            }
+            Ok(munmap(start, length.get())?)
+        }
     }
 
     pub fn delete(&self, key: &[u8]) -> io::Result<()> {
@@ -226,10 +312,5 @@ pub fn set_tail_call(array: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Resu
         key_size: 4,
         value_size: 4,
     };
-    if map.layout != expected {
-        return Err(io::ErrorKind::InvalidInput.into());
-    }
-    let (key, value) = ([0; 4], [number(program)]);
-    // SAFETY: key and value have the map's sizes.
-    unsafe { bpf(Command::Update, &mut map.element(&key, address(&value))) }.map(drop)
+    map.access_first(Command::Update, expected, &mut [number(program)])
 }

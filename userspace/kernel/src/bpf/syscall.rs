@@ -8,6 +8,7 @@ use std::path::Path;
 
 #[derive(Clone, Copy)]
 pub enum Command {
+    CreateMap = 0,
     Lookup = 1,
     Update = 2,
     Delete = 3,

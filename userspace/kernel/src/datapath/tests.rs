@@ -8,9 +8,9 @@ use crate::tracer::frame;
 /// No kernel here preempts a program, so the test plays the runs that were preempted.
 #[test]
 fn a_preempted_run_keeps_its_scratch_value() {
-    let mut loader = Loader::new(1, None);
+    let mut loader = Loader::new(FlowSizes::both(1), None);
     loader.constants.preemptible = 1;
-    let ebpf = loader.create_maps(PROGRAMS).unwrap();
+    let (ebpf, _) = loader.create_maps(PROGRAMS).unwrap();
     let scratch = share_map(&ebpf, registry::SCRATCH).unwrap();
     let programs = Programs::new(ebpf, None);
     let [free, taken] = [0_u64, 1].map(|word| word.to_ne_bytes().repeat(scratch.value_bytes() / 8));

@@ -177,28 +177,28 @@ impl Hooks {
 }
 
 /// Gives every hook that has a program of ours its counterpart in `programs`, by the same
-/// mechanism. Returns the names of those that it used.
-pub(crate) fn swap_all(
-    netlink: &mut Netlink,
-    pins: &Pins,
-    programs: &Programs,
-) -> Result<Vec<&'static str>> {
-    let pinned = PinnedLinks::of(pins);
-    let mut used = Vec::new();
-    for device in netlink.links()?.into_values() {
+/// mechanism. No hook changes unless the verifier accepts all of them.
+pub(crate) fn swap_all(netlink: &mut Netlink, pins: &Pins, programs: &Programs) -> Result<()> {
+    let (pinned, devices) = (PinnedLinks::of(pins), netlink.links()?);
+    for device in devices.values() {
+        for hook in Hook::ALL {
+            if let Ok(Some(_)) = pinned.program(netlink, device.index, hook) {
+                programs.fd(DeviceClass::of(device).program(hook))?;
+            }
+        }
+    }
+    for device in devices.into_values() {
         for hook in Hook::ALL {
             let name = DeviceClass::of(&device).program(hook);
             let mut swap = || {
                 if let Some((link, _)) = pinned.open(device.index, hook) {
                     link.update(programs.fd(name)?)
                         .context(|| format!("swap {name} on {:?}", device.name))?;
-                    used.push(name);
                 }
                 if let Hook::Tc(direction) = hook
                     && netlink.filter(device.index, direction)?.is_some()
                 {
                     netlink.set_filter(device.index, direction, (name, programs.fd(name)?))?;
-                    used.push(name);
                 }
                 Ok(())
             };
@@ -210,5 +210,5 @@ pub(crate) fn swap_all(
             }
         }
     }
-    Ok(used)
+    Ok(())
 }

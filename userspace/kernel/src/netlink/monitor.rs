@@ -1,9 +1,10 @@
 //! Tells when the host's devices, addresses, routes or routing rules change.
 
 use std::collections::HashSet;
+use std::net::IpAddr;
 use std::os::fd::AsFd;
 
-use fairlead_abi::IfIndex;
+use fairlead_abi::{IfIndex, Subject};
 use fairlead_model::network::is_pod_device;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -19,6 +20,8 @@ use crate::error::{Context, Result};
 pub enum Change {
     /// Something that the node's plan depends on.
     Host,
+    /// Packets of these flows may now have another route.
+    Route(Subject),
     /// The pod veth of this name was deleted.
     PodGone(String),
     /// Changes came faster than they were read, so anything may have happened.
@@ -64,9 +67,25 @@ impl Monitor {
             outcome => outcome.context(|| "read network changes".into())?,
         }
         let pods = &mut self.pod_devices;
-        Ok(messages(&self.buffer)
-            .filter_map(|message| classify(pods, message.message_type(), message.payload()))
-            .collect())
+        let changes = messages(&self.buffer).flat_map(|message| {
+            let (kind, payload) = (message.message_type(), message.payload());
+            [classify(pods, kind, payload), rerouted(kind, payload).map(Change::Route)]
+        });
+        Ok(changes.flatten().collect())
+    }
+}
+
+fn rerouted(kind: u16, payload: &[u8]) -> Option<Subject> {
+    let destination = match kind {
+        libc::RTM_NEWRULE | libc::RTM_DELRULE => return Some(Subject::ALL_FLOWS),
+        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => routes::read(payload)?.destination,
+        _ => return None,
+    };
+    match destination.addr() {
+        ip if ip.is_multicast() => None,
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => None,
+        ip if destination.prefix_len() == destination.max_prefix_len() => Some(ip.into()),
+        _ => Some(Subject::ALL_FLOWS),
     }
 }
 

@@ -75,7 +75,7 @@ pub enum RouteLookup {
 
 pub(super) struct ListedRoute {
     header: RouteHeader,
-    destination: IpNet,
+    pub destination: IpNet,
     pub devices: Vec<IfIndex>,
     gateway: Option<IpAddr>,
     /// It has a gateway. `gateway` is None if that is of the other family, or there are several.

@@ -10,3 +10,4 @@ mod writer;
 
 pub use attach::XdpMode;
 pub use writer::{Applied, Network};
+pub(crate) use own_devices::ensure_loopback;

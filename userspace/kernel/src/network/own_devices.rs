@@ -126,6 +126,14 @@ impl DeviceSetup<'_> {
     }
 }
 
+/// The node's own connections to Services come back by `lo`, and are routed there. Returns how many
+/// sysctls it changed.
+pub fn ensure_loopback(sysctls: &Sysctls) -> Result<u64> {
+    let wanted = [("accept_local", "1"), ("route_localnet", "1"), ("rp_filter", "2")];
+    let set = |(name, value)| sysctls.set_on_host(&format!("ipv4/conf/lo/{name}"), value);
+    wanted.into_iter().map(|it| set(it).map(u64::from)).sum()
+}
+
 pub fn ensure_forwarding(
     sysctls: &Sysctls,
     own: &OwnDevices,
@@ -138,14 +146,7 @@ pub fn ensure_forwarding(
     let mut changes = Vec::new();
     if own.families.contains(&Family::V4) {
         changes.push(("ipv4/ip_forward".to_owned(), "1"));
-        // The node's own connections to Services come back by `lo`, and are routed there.
-        for (name, value) in [
-            ("accept_local", "1"),
-            ("route_localnet", "1"),
-            ("rp_filter", "2"),
-        ] {
-            changes.push((format!("ipv4/conf/lo/{name}"), value));
-        }
+        stats.changes += ensure_loopback(sysctls)?;
         let devices = uplinks.clone().chain([HOST_DEVICE, TUNNEL_DEVICE]);
         changes.extend(devices.map(|name| (format!("ipv4/conf/{name}/forwarding"), "1")));
     }

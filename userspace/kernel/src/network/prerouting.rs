@@ -2,7 +2,6 @@
 //! prerouting, the route for the programs' probes, and the rules that divert IPsec clients.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::os::fd::AsFd;
 
 use fairlead_abi::prerouting::PROBE_DESTINATION;
@@ -13,7 +12,8 @@ use fairlead_model::network::{Dnat, HostStackFlows, Plan};
 use super::probe_program;
 use crate::bpf;
 use crate::error::{Context, Result};
-use crate::maps::{FlowTables, Maps};
+use crate::flows::FlowTable;
+use crate::maps::Maps;
 use crate::netfilter::PreroutingChain;
 use crate::netlink::{Netlink, RouteLookup};
 use crate::writer::diff::WriteStats;
@@ -143,7 +143,7 @@ impl Prerouting {
             return Ok(false);
         }
         let load = || {
-            let accepted = self.maps.accepted.as_ref().ok_or(io::ErrorKind::NotFound)?;
+            let accepted = self.maps.accepted.descriptor()?;
             let code = probe_program::record_and_drop(family, accepted.as_fd());
             bpf::load_route_program("record_probe", &code)
         };
@@ -156,9 +156,10 @@ impl Prerouting {
     }
 }
 
-fn has_diverted<const N: usize>(tables: &FlowTables<N>) -> Result<bool> {
-    for entry in tables.confirmed.entries() {
-        if entry?.1.exit == Exit::DIVERTED {
+fn has_diverted<const N: usize>(table: &FlowTable<N>) -> Result<bool> {
+    for flow in table.flows() {
+        let flow = flow?;
+        if flow.is_assured() && flow.original().path.exit == Exit::DIVERTED {
             return Ok(true);
         }
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use fairlead_abi::Subject;
 use fairlead_model::network::{Cluster, Config, Host, Inputs, OwnDevices, Plan};
 use fairlead_model::probing::Target;
 
@@ -137,16 +138,19 @@ impl Network {
     fn write_tables(&self, plan: &Plan, stats: &mut WriteStats) -> Result<()> {
         let (maps, before) = (&self.maps, stats.changes);
         maps.locals_writer.set_node_addresses(&plan.locals, stats)?;
+        // A masqueraded flow may have lost its address.
+        let mut concerns_all = stats.changes != before;
         stats.reconcile(&maps.devices, &plan.devices, |_| true)?;
-        stats.reconcile(&maps.ranges, &plan.ranges, |_| true)?;
-        if let Some(table) = &maps.route_sources {
-            stats.reconcile(table, &plan.route_sources, |_| true)?;
+        let ranges = stats.reconcile(&maps.ranges, &plan.ranges, |_| true)?;
+        stats.reconcile(&maps.route_sources, &plan.route_sources, |_| true)?;
+        if maps.settings.ensure(&0, &plan.settings)? {
+            (stats.changes, concerns_all) = (stats.changes + 1, true);
         }
-        stats.changes += u64::from(maps.settings.ensure(&0, &plan.settings)?);
-        if stats.changes != before {
-            // A masqueraded flow may have lost its address, or may no longer need masquerade.
-            maps.generation.raise()?;
-        }
-        Ok(())
+        // A flow may no longer need masquerade, or may now need IPsec.
+        let subjects = ranges.iter().map(|range| match range.prefix_bits {
+            128 => range.address.ip().into(),
+            _ => Subject::ALL_FLOWS,
+        });
+        (maps.generation).raise(subjects.chain(concerns_all.then_some(Subject::ALL_FLOWS)))
     }
 }

@@ -123,7 +123,7 @@ impl PodWiring {
             let is_changed = self.maps.locals_writer.wire(address.ip, local)?;
             // Flows may have been admitted by a wrong entry. A new pod's end is still down.
             if is_changed && end.up {
-                self.maps.generation.raise()?;
+                self.maps.generation.raise([address.ip.into()])?;
             }
             changes.push(is_changed);
         }
@@ -229,9 +229,7 @@ impl PodWiring {
                 self.maps.locals_writer.remove(ip)?;
             }
         }
-        if !addresses.is_empty() {
-            self.maps.generation.raise()?;
-        }
+        (self.maps.generation).raise(addresses.iter().map(|&ip| ip.into()))?;
         netlink.delete_link(host_name)?;
         devices.dedup();
         devices.into_iter().try_for_each(|it| self.hooks.forget(it))
@@ -294,7 +292,7 @@ impl PodWiring {
     /// Removes the entry of an address that no pod holds.
     pub fn remove_entry(&self, ip: IpAddr) -> Result<()> {
         self.maps.locals_writer.remove(ip)?;
-        self.maps.generation.raise().map(drop)
+        self.maps.generation.raise([ip.into()])
     }
 }
 

@@ -81,11 +81,12 @@ impl PolicyTables {
         }
 
         let mut pods = std::mem::take(&mut self.pods);
-        let mut switched = false;
+        let mut switched = Vec::new();
         for (&ip, pod) in &mut pods {
             let sees_change = !pod.sets.is_disjoint(&touched);
-            if sees_change || pod.binding.is_none() || pod.fault.is_some() {
-                switched |= self.switch(ip, pod, sees_change);
+            let is_due = sees_change || pod.binding.is_none() || pod.fault.is_some();
+            if is_due && self.switch(ip, pod, sees_change) {
+                switched.push(ip.into());
             }
         }
         self.pods = pods;
@@ -98,10 +99,7 @@ impl PolicyTables {
         }
         self.lists.commit();
         self.sets.commit()?;
-        if switched {
-            self.maps.generation.raise()?;
-        }
-        Ok(())
+        self.maps.generation.raise(switched)
     }
 
     fn set_desired(&mut self, ip: IpAddr, desired: Option<Enforcement>) {

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 
-use fairlead_abi::{Backend, Member, MemberFlags, MemberKey, ServicePortId, SourceRangeKey};
+use fairlead_abi::{Backend, Member, MemberFlags, MemberKey, ServicePortId, SourceRangeKey, Subject};
 use fairlead_model::services::PortPlan;
 
 use super::encode;
@@ -115,15 +115,15 @@ impl Ports {
         Ok(())
     }
 
-    pub fn prune_entries(&mut self, plan: &PortPlan, member_left: &mut bool) -> Result<()> {
+    pub fn prune_entries(&mut self, plan: &PortPlan, stale: &mut HashSet<Subject>) -> Result<()> {
         let ranges = plan.source_ranges.iter();
         let ranges = ranges.map(|range| encode::source_range(plan.id, range));
         let flags_of = |backend: &Backend| plan.members.get(&backend.socket_address()).copied();
-        self.retain(plan.id, flags_of, &ranges.collect(), member_left)
+        self.retain(plan.id, flags_of, &ranges.collect(), stale)
     }
 
-    pub fn remove(&mut self, id: ServicePortId, member_left: &mut bool) -> Result<()> {
-        self.retain(id, |_| None, &HashSet::new(), member_left)
+    pub fn remove(&mut self, id: ServicePortId, stale: &mut HashSet<Subject>) -> Result<()> {
+        self.retain(id, |_| None, &HashSet::new(), stale)
     }
 
     fn retain(
@@ -131,7 +131,7 @@ impl Ports {
         id: ServicePortId,
         flags_of: impl Fn(&Backend) -> Option<MemberFlags>,
         ranges: &HashSet<SourceRangeKey>,
-        member_left: &mut bool,
+        stale: &mut HashSet<Subject>,
     ) -> Result<()> {
         let Some(port) = self.entries.get_mut(&id) else {
             return Ok(());
@@ -149,7 +149,7 @@ impl Ports {
             } else {
                 self.members.remove(&key)?;
                 port.members.remove(&backend);
-                *member_left = true;
+                stale.insert(backend.address.ip().into());
             }
         }
         for key in &port.source_ranges - ranges {

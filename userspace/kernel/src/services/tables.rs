@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use fairlead_abi::{
     Backend, BackendKey, BackendSetId, Frontend, FrontendFlags, FrontendKey, Protocol, Scope,
-    ServicePortId,
+    ServicePortId, Subject,
 };
 use fairlead_model::objects::ObjectKey;
 use fairlead_model::services::{List, Plan, PortPlan};
@@ -52,8 +52,8 @@ pub struct ServiceTables {
     obsolete: Unclaimed,
     /// Left by an earlier agent.
     adopted: Unclaimed,
-    /// Open flows may be wrong until the generation rises.
-    flows_are_stale: bool,
+    /// The open flows that may be wrong until the generation rises.
+    stale: HashSet<Subject>,
 }
 
 impl ServiceTables {
@@ -78,7 +78,7 @@ impl ServiceTables {
             remote_host_ports: HashSet::new(),
             obsolete: Unclaimed::default(),
             // The last agent may have died between a change and raising the generation.
-            flows_are_stale: true,
+            stale: HashSet::from([Subject::ALL_FLOWS]),
         })
     }
 
@@ -160,10 +160,8 @@ impl ServiceTables {
     pub fn commit(&mut self) -> Result<()> {
         let removed = self.remove_obsolete();
         self.sets.commit();
-        if self.flows_are_stale {
-            self.maps.generation.raise()?;
-            self.flows_are_stale = false;
-        }
+        self.maps.generation.raise(self.stale.iter().copied())?;
+        self.stale.clear();
         removed
     }
 
@@ -176,7 +174,7 @@ impl ServiceTables {
             self.obsolete.frontends.remove(&key);
         }
         for &id in &self.obsolete.ports {
-            self.ports.remove(id, &mut self.flows_are_stale)?;
+            self.ports.remove(id, &mut self.stale)?;
         }
         self.obsolete = Unclaimed::default();
         Ok(())
@@ -209,7 +207,7 @@ impl ServiceTables {
             outcome = outcome.and(self.write_frontend(frontend.target.key(), value));
         }
         // A replacement needs no room, so a frontend that failed is absent and needs no members.
-        outcome.and(self.ports.prune_entries(port, &mut self.flows_are_stale))
+        outcome.and(self.ports.prune_entries(port, &mut self.stale))
     }
 
     fn write_set(&mut self, backends: &[Backend]) -> Result<SetRef> {
@@ -233,12 +231,14 @@ impl ServiceTables {
         let old = self.frontends.insert(key, new);
         (old.iter().flat_map(sets_of)).for_each(|id| self.sets.unreference(id));
         let same_owner = old.is_some_and(|old| old.service_port == new.service_port);
-        self.flows_are_stale |=
-            key.protocol == Protocol::UDP && (!same_owner || is_host_port(&new));
         // Open connections from inside the cluster may now be refused.
         let refuses = |it: Frontend| it.flags.has(FrontendFlags::NOT_FROM_CLUSTER);
-        self.flows_are_stale |= (refuses(new) && !old.is_some_and(refuses))
-            || (key.scope, key.protocol) == (Scope::REMOTE_HOST_PORT, Protocol::ANY);
+        if (key.protocol == Protocol::UDP && (!same_owner || is_host_port(&new)))
+            || (refuses(new) && !old.is_some_and(refuses))
+            || (key.scope, key.protocol) == (Scope::REMOTE_HOST_PORT, Protocol::ANY)
+        {
+            self.stale.insert(flows_of(&key));
+        }
         Ok(())
     }
 
@@ -246,7 +246,7 @@ impl ServiceTables {
         self.maps.frontends.remove(key)?;
         let old = self.frontends.swap_remove(key);
         (old.iter().flat_map(sets_of)).for_each(|id| self.sets.unreference(id));
-        self.flows_are_stale |= key.protocol == Protocol::UDP;
+        (self.stale).extend((key.protocol == Protocol::UDP).then(|| flows_of(key)));
         Ok(())
     }
 }
@@ -282,6 +282,15 @@ impl MapWriter for ServiceTables {
             .restore(&maps.frontends, frontends, |it, key| {
                 Vec::from_iter(it.frontends.get(&key).map(|&value| (key, value)))
             })
+    }
+}
+
+/// The flows that a frontend may have, or may take.
+fn flows_of(key: &FrontendKey) -> Subject {
+    match key.address.ip() {
+        ip if !ip.is_unspecified() => ip.into(),
+        _ if key.protocol == Protocol::ANY => Subject::ALL_FLOWS,
+        _ => Subject::port(key.protocol, key.port),
     }
 }
 

@@ -13,7 +13,7 @@ use super::walk::{Instance, Walker};
 use crate::error::Result;
 use crate::events::EventSource;
 use crate::hooks::PinnedLinks;
-use crate::loader::{Loader, share_map};
+use crate::loader::Loader;
 use crate::maps::Maps;
 use crate::pins::Pins;
 use crate::programs::Programs;
@@ -34,9 +34,9 @@ impl Tracer {
     pub fn load(object: &[u8], bpffs: &Path) -> Result<Self> {
         let live = Maps::open_pinned(bpffs)?;
         let pins = Pins::at(bpffs);
-        let ebpf = Loader::read_only(&pins.maps()).create_maps(object)?;
+        let (ebpf, own) = Loader::read_only(&pins.maps()).create_maps(object)?;
         Ok(Self {
-            own: Maps::collect(&pins.maps(), |spec| share_map(&ebpf, spec.name))?,
+            own,
             instance: Instance {
                 events: EventSource::of(&ebpf)?.listen()?,
                 programs: Programs::new(ebpf, None),
@@ -48,8 +48,8 @@ impl Tracer {
 
     /// Opens connections until the programs have picked every backend that they can.
     pub fn trace(&mut self, connection: Connection) -> Result<TraceResult> {
-        self.own.flows_v4.pending.clear()?;
-        self.own.flows_v6.pending.clear()?;
+        self.own.flows_v4.clear()?;
+        self.own.flows_v6.clear()?;
         self.own.affinity.clear()?;
         if let Some(mut settings) = self.instance.live.settings.get(&0)? {
             // A probe of prerouting would really be sent.

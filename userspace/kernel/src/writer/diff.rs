@@ -44,20 +44,23 @@ impl WriteStats {
     }
 
     /// Makes the entries of `table` that are ours equal to `desired`, adding before it removes.
-    /// It reads the whole map at once: a large one needs a resync in steps.
+    /// It reads the whole map at once: a large one needs a resync in steps. Returns the keys that
+    /// differed.
     pub fn reconcile<K: Pod + Eq + Hash, V: Pod + PartialEq>(
         &mut self,
         table: &Table<K, V>,
         desired: &HashMap<K, V>,
         is_ours: fn(&V) -> bool,
-    ) -> Result<()> {
-        let actual = table.entries().collect::<Result<_>>()?;
+    ) -> Result<Vec<K>> {
+        let (actual, mut keys) = (table.entries().collect::<Result<_>>()?, Vec::new());
         for (key, value) in changed(desired, &actual) {
             self.record_write(table.insert(key, value));
+            keys.push(*key);
         }
         for (key, _) in surplus(desired, &actual).filter(|(_, value)| is_ours(value)) {
             self.record(table.remove(key));
+            keys.push(*key);
         }
-        Ok(())
+        Ok(keys)
     }
 }

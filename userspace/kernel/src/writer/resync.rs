@@ -61,7 +61,7 @@ impl<W: 'static> Resync<W> {
         self.repaired += stats.changes;
         if stats.changes > 0 {
             // A wrong entry may have admitted flows, or sent them to a wrong backend.
-            self.generation.raise()?;
+            self.generation.raise_for_all()?;
         }
         let first_error = stats.failures.into_iter().next();
         first_error.map_or(Ok(self.phases.is_empty()), Err)

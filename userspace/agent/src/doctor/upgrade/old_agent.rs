@@ -28,7 +28,7 @@ pub fn changes(target: &Target) -> Result<Changes> {
             listings.push(response?);
         }
     }
-    let settings = Maps::open_pinned(&target.bpffs)?.settings.get(&0)?;
+    let settings = Maps::pinned_settings(&target.bpffs)?;
     let ips = |both: FamilyAddresses| [both.v4.ip(), both.v6.ip()];
     let pairs = (settings.iter()).flat_map(|it| ips(it.node).into_iter().zip(ips(it.gateway)));
     Ok(changes_in(&listings, &Vec::from_iter(pairs)))
