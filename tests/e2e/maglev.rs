@@ -56,7 +56,11 @@ fn choices(lab: &Lab, client: &Pod, to: SocketAddr) -> BTreeMap<u16, IpAddr> {
             );
         }
     });
-    let flows = lab.node(0).flows().into_iter().filter(|it| it.original.1 == to);
+    let flows = lab
+        .node(0)
+        .flows()
+        .into_iter()
+        .filter(|it| it.original.1 == to);
     let choices = BTreeMap::from_iter(flows.map(|it| (it.original.0.port(), it.translated.1.ip())));
     assert_eq!(choices.len(), SOURCE_PORTS.len());
     choices

@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode, Stdio};
 
 use miniz_oxide::deflate::compress_to_vec;
 use object::LittleEndian;
-use object::elf::FileHeader64;
+use object::elf::{FileHeader64, SHT_NOBITS};
 use object::read::elf::{FileHeader, SectionHeader};
 
 const OBJECTS: &[&str] = &["programs", "bench_floor"];
@@ -111,8 +111,8 @@ fn slimmed(object: &[u8]) -> Result<Vec<u8>, Box<dyn Error>> {
     let sections = file.sections(ORDER, object)?;
     let mut headers: Vec<_> = sections.iter().copied().collect();
     let mut bytes = vec![0; size_of_val(&file)];
-    // The first header stands for no section.
-    for header in headers.iter_mut().skip(1) {
+    // The first header stands for no section, and `.bss` has a size but no bytes.
+    for header in (headers.iter_mut().skip(1)).filter(|it| it.sh_type(ORDER) != SHT_NOBITS) {
         let name = sections.section_name(ORDER, header)?;
         let data = header.data(ORDER, object)?;
         let subject = name.strip_prefix(b".rel").unwrap_or(name);

@@ -27,14 +27,18 @@ pub struct Template {
     pub mask: u32,
     pub packet_number: u32,
     pub first_flow: u32,
-    pub is_ipv6: u32,
+    /// Odd, and 1 to visit the flows in order.
+    pub stride: u32,
+    pub is_ipv6: u64,
 }
 
 impl Template {
-    /// Scatters the packets, so that flows are not visited in the order in which they lie in memory.
+    /// With this stride, flows are not visited in the order in which they lie in memory.
+    pub const SCATTERED: u32 = 0x9e37_79b1;
+
     #[inline(always)]
     pub const fn flow(&self) -> u32 {
-        self.first_flow | self.packet_number.wrapping_mul(0x9e37_79b1) & self.mask
+        self.first_flow | self.packet_number.wrapping_mul(self.stride) & self.mask
     }
 
     /// Puts the flow's number into the end of the source address and, beyond 16 bits, into the

@@ -47,7 +47,11 @@ impl FlowTableHeader {
 
 /// Room for `max_flows` assured flows, and for a quarter as many that can be evicted.
 pub const fn slots(max_flows: u32) -> u32 {
-    let evictable = if max_flows < 16384 { 4096 } else { max_flows / 4 };
+    let evictable = if max_flows < 16384 {
+        4096
+    } else {
+        max_flows / 4
+    };
     (max_flows + evictable).next_multiple_of(SLOT_BATCH)
 }
 

@@ -111,8 +111,6 @@ macro_rules! with_maps {
                 EVENTS Events events: RingBuf<(), Event>, Fixed(1 << 20), Programs, Unreported;
                 /// Events are sent until this time, so a listener that dies stops costing anything.
                 LISTENER Listener listener: Array<u32, Tick>, Fixed(1), Agent, Unreported;
-                /// A jiffy in the upper half, and the `Tick` that was read in it in the lower.
-                CLOCK Clock clock: Array<u32, u64>, Fixed(1), Programs, Unreported;
             }
         }
     };

@@ -2,8 +2,8 @@
 
 use fairlead_abi::{
     Action, Addr, Affinity, AffinityKey, Backend, BackendKey, Choice, ChoiceFlags, Client,
-    DeviceFlags, DropReason, FlowEpoch, FlowFlags, FrontendFlags, Member, MemberFlags,
-    MemberKey, Port, Protocol, ProtocolState, RangeFlags, Side, SourceRangeKey,
+    DeviceFlags, DropReason, FlowEpoch, FlowFlags, FrontendFlags, Member, MemberFlags, MemberKey,
+    Port, Protocol, ProtocolState, RangeFlags, Side, SourceRangeKey,
 };
 
 use crate::entry::View;

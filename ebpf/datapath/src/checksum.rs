@@ -60,10 +60,10 @@ impl Csum {
 
     #[inline(always)]
     pub fn fold(self) -> u16 {
-        let sum = (self.0 & 0xffff_ffff) + (self.0 >> 32);
-        let sum = (sum & 0xffff) + (sum >> 16);
-        let sum = (sum & 0xffff) + (sum >> 16);
-        (sum + (sum >> 16)) as u16
+        // No sum has 2^15 words.
+        let sum = ((self.0 >> 16) as u32).wrapping_add(u32::from(self.0 as u16));
+        // This adds the halves in the upper one, with the lower one's carry.
+        (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
     }
 
     /// The checksum of bytes with this sum.

@@ -25,7 +25,7 @@ pub fn slow_path<P: Packet, T: Tables>(
         // The stack would strip VLAN tags of 0 and take the packet unchecked.
         other if P::HOOK == Hook::FromPod && other != ETHER_ARP => {
             let work = &mut scratch.v4;
-            work.now = tables::now(tables);
+            work.now = tables.now();
             work.clear();
             work.headers.key = bytemuck::Zeroable::zeroed();
             finish(packet, tables, work, Outcome::Drop(DropReason::NotUnicast))
@@ -40,7 +40,7 @@ fn run<const N: usize, P: Packet, T: Tables>(
     tables: &mut T,
     work: &mut Work<N>,
 ) -> Outcome {
-    work.now = tables::now(tables);
+    work.now = tables.now();
     work.clear();
     if let Err(outcome) = parse::packet(packet, &mut work.headers) {
         let hides_ports = P::HOOK == Hook::FromNetwork

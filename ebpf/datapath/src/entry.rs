@@ -66,7 +66,10 @@ impl<const N: usize> Entry<N> {
     #[inline(never)]
     pub fn load(&mut self, found: &Cursor<N>, now: Tick) {
         let (flow, view) = (&found.flow, &mut self.flow);
-        let (this, other) = (flow.half(found.direction), flow.half(found.direction.opposite()));
+        let (this, other) = (
+            flow.half(found.direction),
+            flow.half(found.direction.opposite()),
+        );
         reverse(&other.tuple, &mut view.translated);
         view.next_hop = NextHop::zeroed();
         view.next_hop.device = this.device;

@@ -7,8 +7,8 @@ use core::mem::offset_of;
 
 use bytemuck::cast;
 use fairlead_abi::{
-    DeviceFlags, Direction, DropReason, Exit, FlowFlags, FlowState, FlowStatus, Generation, IfIndex,
-    NextHopId, Path, Protocol, ProtocolState, StatusFlags, Tick, V4, V6,
+    DeviceFlags, Direction, DropReason, Exit, FlowFlags, FlowState, FlowStatus, Generation,
+    IfIndex, NextHopId, Path, Protocol, ProtocolState, StatusFlags, Tick, V4, V6,
 };
 
 use crate::checksum::Csum;
@@ -26,9 +26,8 @@ use crate::{addresses, forward, generation, next_hop_table, rewrite};
 const TUNNELS: [Protocol; 4] = [Protocol(4), Protocol(41), Protocol(47), Protocol(50)];
 
 /// An established flow with one of these has something to learn from its next packet.
-const UNSETTLED: StatusFlags = StatusFlags(
-    StatusFlags::CLIENT_SYN.0 | StatusFlags::SERVER_SYN.0 | StatusFlags::EXTRA_SYN.0,
-);
+const UNSETTLED: StatusFlags =
+    StatusFlags(StatusFlags::CLIENT_SYN.0 | StatusFlags::SERVER_SYN.0 | StatusFlags::EXTRA_SYN.0);
 
 /// None if the packet must take the slow path.
 #[inline(always)]
@@ -36,14 +35,18 @@ pub fn forward<P: Packet, T: Tables>(packet: &mut P, tables: &mut T) -> Option<O
     if !P::HOOK.is_ingress() && packet.take_handled() {
         return Some(Outcome::Pass);
     }
-    if P::HOOK.precedes_prerouting() && packet.is_tagged() {
+    if P::HOOK.precedes_prerouting() && packet.is_requeued() {
         return None;
     }
+    // One of our programs may have redirected such a packet here.
     if P::HOOK == Hook::FromNetwork
-        && P::LINK_BYTES != 0
-        && packet.packet_type() != PacketType::Host
+        && (P::LINK_BYTES == 0 || packet.packet_type() != PacketType::Host)
     {
-        addresses::device_has(tables, &packet.device(), DeviceFlags::BRIDGE_PORT).then_some(())?;
+        require(!packet.is_handled())?;
+        let device = packet.device();
+        require(
+            P::LINK_BYTES == 0 || addresses::device_has(tables, &device, DeviceFlags::BRIDGE_PORT),
+        )?;
     }
     match packet.ether_type() {
         ETHER_IPV4 => run::<V4, P, T>(packet, tables),
@@ -80,6 +83,8 @@ impl<const N: usize, P: Packet> Offsets<N, P> {
     const ACKNOWLEDGED: u32 = Self::TRANSPORT + offset_of!(Tcp, acknowledged) as u32;
     const TCP_WORDS: u32 = Self::TRANSPORT + offset_of!(Tcp, words) as u32;
     const TCP_FLAGS: u32 = Self::TRANSPORT + offset_of!(Tcp, flags) as u32;
+    const TCP_CHECKSUM: u32 = Self::TRANSPORT + Tcp::CHECKSUM_AT;
+    const UDP_CHECKSUM: u32 = Self::TRANSPORT + Udp::CHECKSUM_AT;
     const UDP_END: u32 = Self::TRANSPORT + Udp::BYTES;
     const TCP_END: u32 = Self::TRANSPORT + Tcp::BYTES;
 
@@ -90,30 +95,24 @@ impl<const N: usize, P: Packet> Offsets<N, P> {
 
 /// Returns the protocol, and the length of the IP packet or of each one that it is to be cut into.
 #[inline(always)]
-fn parse<const N: usize, P: Packet>(packet: &mut P) -> Option<(Protocol, u32)> {
-    let (frame, segment) = (packet.length(), packet.segment_size());
-    let window = packet.window(Offsets::<N, P>::UDP_END)?;
+fn parse<const N: usize, P: Packet>(
+    window: &impl Window,
+    frame: u32,
+    segment: u32,
+) -> Option<(Protocol, u32)> {
     let version: u8 = window.read(Offsets::<N, P>::IP);
-    let mut length = u32::from(window.read::<Be16>(Offsets::<N, P>::LENGTH).get());
     if N == V4 {
         let fragment = Be16::new(Ipv4::MORE_FRAGMENTS | Ipv4::FRAGMENT_OFFSET);
         require(version == Ipv4::PLAIN)?;
         require(window.read::<u16>(Offsets::<N, P>::FRAGMENT) & cast::<_, u16>(fragment) == 0)?;
     } else {
         require(version >> 4 == 6)?;
-        length += wire::ip_bytes::<N>();
     }
     require(window.read::<u8>(Offsets::<N, P>::HOP_LIMIT) > 1)?;
-    if segment != 0 {
-        // Beyond 64 kB the header's own length is 0.
-        length = frame.wrapping_sub(P::LINK_BYTES);
-    }
     let protocol = Protocol(window.read(Offsets::<N, P>::PROTOCOL));
-    drop(window);
-
     let mut header_bytes = Udp::BYTES;
     if protocol == Protocol::TCP {
-        let window = packet.window(Offsets::<N, P>::TCP_END)?;
+        require(window.has(Offsets::<N, P>::TCP_END))?;
         header_bytes = u32::from(window.read::<u8>(Offsets::<N, P>::TCP_WORDS) >> 4) * 4;
         let flags: u8 = window.read(Offsets::<N, P>::TCP_FLAGS);
         require(flags & (Tcp::SYN | Tcp::FIN | Tcp::RST | Tcp::ACK) == Tcp::ACK)?;
@@ -122,11 +121,18 @@ fn parse<const N: usize, P: Packet>(packet: &mut P) -> Option<(Protocol, u32)> {
         let is_tunnel = TUNNELS.into_iter().any(|it| it == protocol);
         require(P::HOOK != Hook::Xdp && segment == 0 && is_tunnel)?;
     }
-    let headers = wire::ip_bytes::<N>() + header_bytes;
-    require(headers <= length && P::LINK_BYTES.wrapping_add(length) <= frame)?;
+    let (headers, available) = (
+        wire::ip_bytes::<N>() + header_bytes,
+        frame.wrapping_sub(P::LINK_BYTES),
+    );
     if segment != 0 {
-        length = length.min(headers.wrapping_add(segment));
+        // Beyond 64 kB the header's own length is 0.
+        require(headers <= available)?;
+        return Some((protocol, available.min(headers.wrapping_add(segment))));
     }
+    let uncounted = if N == V4 { 0 } else { wire::ip_bytes::<N>() };
+    let length = u32::from(window.read::<Be16>(Offsets::<N, P>::LENGTH).get()) + uncounted;
+    require(headers <= length && length <= available)?;
     Some((protocol, length))
 }
 
@@ -137,7 +143,11 @@ fn has_ports<P: Packet>(protocol: Protocol) -> bool {
 
 /// One word of the packet's tuple.
 #[inline(always)]
-fn tuple_word<const N: usize, P: Packet>(window: &impl Window, protocol: Protocol, index: usize) -> u32 {
+fn tuple_word<const N: usize, P: Packet>(
+    window: &impl Window,
+    protocol: Protocol,
+    index: usize,
+) -> u32 {
     match index < 2 * N || has_ports::<P>(protocol) {
         true => window.read(Offsets::<N, P>::TUPLE + 4 * index as u32),
         false => 0,
@@ -160,29 +170,34 @@ fn keeps_state(status: FlowStatus, flags: FlowFlags, direction: Direction) -> bo
 #[inline(always)]
 fn run<const N: usize, P: Packet, T: Tables>(packet: &mut P, tables: &mut T) -> Option<Outcome> {
     let arrays = tables.flow_arrays::<N>()?;
-    let (protocol, length) = parse::<N, P>(packet)?;
+    let (frame, segment, device) = (packet.length(), packet.segment_size(), packet.device());
+    let mut window = packet.window(Offsets::<N, P>::UDP_END)?;
+    let (protocol, length) = parse::<N, P>(&window, frame, segment)?;
     let bucket = Bucket::of(&arrays, |header| {
-        let window = packet.window(Offsets::<N, P>::UDP_END)?;
         let tuple = |index| tuple_word::<N, P>(&window, protocol, index);
-        Some(index::hash_key::<N>(header, tuple, protocol, P::HOOK.side()))
+        index::hash_key::<N>(header, tuple, protocol, P::HOOK.side())
     })?;
     // These do not depend on the flow, so the CPU does them while it waits for the bucket.
-    let (now, current) = (tables::now(tables), generation::current(tables)?);
-    let link = bucket.links().next()?;
+    let (now, current) = (tables.now(), generation::current(tables)?);
+    let link = bucket.first_link()?;
     let (words, direction) = (arrays.slot(link.slot())?, link.direction());
     let status: FlowStatus = cast(words.load(slot::STATUS));
     let words = words.after(cast(status));
 
     let this = slot::half::<N, _>(&words, direction);
     let (kind, path) = (words.load(slot::KIND), this.load(HalfWords::<N>::PATH));
-    let (flags, Path { side, exit, next_hop }) = (FlowFlags(kind.to_ne_bytes()[1]), cast(path));
+    let (
+        flags,
+        Path {
+            side,
+            exit,
+            next_hop,
+        },
+    ) = (FlowFlags(kind.to_ne_bytes()[1]), cast(path));
     let mut difference = u32::from(kind.to_ne_bytes()[0] ^ protocol.0 | side.0 ^ P::HOOK.side().0);
-    let window = packet.window(Offsets::<N, P>::UDP_END)?;
-    for index in 0..=2 * N {
+    for index in 0..2 * N + 1 {
         difference |= this.load(index) ^ tuple_word::<N, P>(&window, protocol, index);
     }
-    drop(window);
-    let words = words.after(difference);
     require(difference == 0)?;
     if P::HOOK == Hook::Xdp && exit != Exit::NETWORK {
         return (exit != Exit::TUNNEL).then_some(Outcome::Pass);
@@ -191,14 +206,19 @@ fn run<const N: usize, P: Packet, T: Tables>(packet: &mut P, tables: &mut T) -> 
     // A pod can use only its own flows. This replaces a check of each packet's source address.
     if P::HOOK == Hook::FromPod {
         let other = slot::half::<N, _>(&words, direction.opposite());
-        require(other.load(HalfWords::<N>::DEVICE) == packet.device().0)?;
+        require(other.load(HalfWords::<N>::DEVICE) == device.0)?;
     } else if P::HOOK == Hook::ToPod && exit == Exit::PASS {
-        require(this.load(HalfWords::<N>::DEVICE) == packet.device().0)?;
+        require(this.load(HalfWords::<N>::DEVICE) == device.0)?;
     }
 
     let checked = Generation(this.load(HalfWords::<N>::GENERATION));
     if checked != current {
-        require(!generation::concerns::<N, T>(tables, |at| words.load(at), checked, current))?;
+        require(!generation::concerns::<N, T>(
+            tables,
+            |at| words.load(at),
+            checked,
+            current,
+        ))?;
         slot::set_generation::<N>(&words, direction, current);
         require(slot::undo_if_reused::<N>(&words, direction, status))?;
     }
@@ -210,7 +230,8 @@ fn run<const N: usize, P: Packet, T: Tables>(packet: &mut P, tables: &mut T) -> 
         words.store(slot::LAST_SEEN, now.0);
     }
     if protocol == Protocol::TCP && status.state.is_established() {
-        let acknowledged: Be16 = packet.window(Offsets::<N, P>::TCP_END)?.read(Offsets::<N, P>::ACKNOWLEDGED);
+        require(window.has(Offsets::<N, P>::TCP_END))?;
+        let acknowledged: Be16 = window.read(Offsets::<N, P>::ACKNOWLEDGED);
         let old = ProtocolState(words.load(slot::PROTOCOL_STATE));
         if old.sequence(direction.opposite()) != acknowledged.get() {
             let new = old.with_sequence(direction.opposite(), acknowledged.get());
@@ -226,23 +247,35 @@ fn run<const N: usize, P: Packet, T: Tables>(packet: &mut P, tables: &mut T) -> 
     }
     if P::HOOK == Hook::Xdp {
         // XDP can only send a frame back, and must not take one that is for another MAC.
-        require(hop.load(next_hop_table::DEVICE) == packet.device().0)?;
+        require(hop.load(next_hop_table::DEVICE) == device.0)?;
         let [_, _, _, own @ ..]: [u16; 6] = cast(next_hop_table::macs(&hop));
-        let window = packet.window(P::LINK_BYTES)?;
-        require((0..3).fold(0, |bits, at| bits | own[at] ^ window.read::<u16>(2 * at as u32)) == 0)?;
+        require(
+            (0..3).fold(0, |bits, at| {
+                bits | own[at] ^ window.read::<u16>(2 * at as u32)
+            }) == 0,
+        )?;
     }
 
+    if P::LINK_BYTES != 0 && (P::HOOK == Hook::Xdp || next_hop != NextHopId::PASS) {
+        let macs = next_hop_table::macs(&hop);
+        (0..3).for_each(|at| window.write(4 * at as u32, macs[at]));
+    }
     let other = slot::half::<N, _>(&words, direction.opposite());
-    let mut outcome = Outcome::Drop(DropReason::RewriteFailed);
-    if let Some(loaded) = translate::<N, P>(packet, protocol, &other, forward::hops::<P>(exit)) {
+    let change = translate::<N, P>(&mut window, protocol, &other, forward::hops::<P>(exit));
+    drop(window);
+    let loaded = change.addresses.and(change.ports).low_word() | difference;
+    let outcome = if !slot::is_intact(&words, status, loaded) {
+        // It may have been given another flow's addresses.
+        Outcome::Drop(DropReason::NoFlow)
+    } else if P::HOOK != Hook::Xdp && !change.finish::<N, P>(packet, protocol) {
+        Outcome::Drop(DropReason::RewriteFailed)
+    } else {
         let flags = flags.with(FlowFlags::REPLY, direction == Direction::REPLY);
         let device = IfIndex(hop.load(next_hop_table::DEVICE));
-        outcome = match slot::is_intact(&words, status, loaded) {
-            true => forward::redirect(packet, exit, flags, device, |it| set_macs(it, &hop)),
-            // It may have been given another flow's addresses.
-            false => Outcome::Drop(DropReason::NoFlow),
-        };
-    }
+        forward::redirect(packet, exit, flags, device, |packet| {
+            P::LINK_BYTES != 0 || packet.set_macs(&cast(next_hop_table::macs(&hop)))
+        })
+    };
     match outcome {
         Outcome::Drop(reason) => tables::increment(tables, DROPS, reason as u8),
         _ => forward::count::<P, T>(tables, exit, outcome),
@@ -250,25 +283,24 @@ fn run<const N: usize, P: Packet, T: Tables>(packet: &mut P, tables: &mut T) -> 
     Some(outcome)
 }
 
-#[inline(always)]
-fn set_macs<P: Packet>(packet: &mut P, hop: &impl Words) -> bool {
-    let macs = next_hop_table::macs(hop);
-    if P::LINK_BYTES == 0 {
-        return packet.set_macs(&cast(macs));
-    }
-    let write = |mut window| (0..3).for_each(|at| Window::write(&mut window, 4 * at as u32, macs[at]));
-    packet.window(P::LINK_BYTES).map(write).is_some()
+/// What a rewrite did to the sums of a packet's parts.
+struct Change {
+    addresses: Csum,
+    ports: Csum,
+    hops: u8,
+    is_translated: bool,
+    /// It is UDP without a checksum.
+    is_unsummed: bool,
 }
 
-/// Gives the packet the reverse of `other`'s tuple. Returns a value that depends on all its words.
+/// Gives the packet the reverse of `other`'s tuple. In XDP that includes every checksum.
 #[inline(always)]
 fn translate<const N: usize, P: Packet>(
-    packet: &mut P,
+    window: &mut impl Window,
     protocol: Protocol,
     other: &impl Words,
     hops: u8,
-) -> Option<u32> {
-    let mut window = packet.window(Offsets::<N, P>::UDP_END)?;
+) -> Change {
     let mut changes = 0;
     let mut replace = |sum: Csum, index: usize, new: u32| {
         let at = Offsets::<N, P>::TUPLE + 4 * index as u32;
@@ -282,40 +314,57 @@ fn translate<const N: usize, P: Packet>(
         addresses = replace(addresses, index, other.load((index + N) % (2 * N)));
     }
     if has_ports::<P>(protocol) {
-        ports = replace(ports, 2 * N, other.load(HalfWords::<N>::PORTS).rotate_left(16));
+        ports = replace(
+            ports,
+            2 * N,
+            other.load(HalfWords::<N>::PORTS).rotate_left(16),
+        );
     }
-    let loaded = addresses.and(ports).low_word();
-    // XDP has only translated flows.
-    let is_translated = P::HOOK == Hook::Xdp || changes != 0;
-    if !is_translated && hops == 0 {
-        return Some(loaded);
-    }
-
     let hop_limit: u8 = window.read(Offsets::<N, P>::HOP_LIMIT);
     window.write(Offsets::<N, P>::HOP_LIMIT, hop_limit.wrapping_sub(hops));
-    let fewer_hops = !u16::from_ne_bytes(if N == V4 { [hops, 0] } else { [0, hops] });
-    let header = addresses.add(fewer_hops.into());
-    if N == V4 {
+    if N == V4 && (changes != 0 || hops != 0) {
+        let header = addresses.add((!u16::from_ne_bytes([hops, 0])).into());
         let checksum = header.applied_to(window.read(Offsets::<N, P>::IP_CHECKSUM));
         window.write(Offsets::<N, P>::IP_CHECKSUM, checksum);
     }
-    let udp_checksum = Offsets::<N, P>::TRANSPORT + Udp::CHECKSUM_AT;
-    let is_unsummed = protocol == Protocol::UDP && window.read::<u16>(udp_checksum) == 0;
-    drop(window);
-    // No checksum in the packet makes up for these changes.
-    if N != V4 {
-        packet.add_to_sum(header.fold());
+    let (tcp, udp) = (Offsets::<N, P>::TCP_CHECKSUM, Offsets::<N, P>::UDP_CHECKSUM);
+    let is_unsummed = protocol == Protocol::UDP && window.read::<u16>(udp) == 0;
+    if P::HOOK == Hook::Xdp && protocol == Protocol::TCP && window.has(Offsets::<N, P>::TCP_END) {
+        window.write(tcp, addresses.and(ports).applied_to(window.read(tcp)));
+    } else if P::HOOK == Hook::Xdp && !is_unsummed {
+        let checksum = addresses.and(ports).applied_to(window.read(udp));
+        window.write(udp, if checksum == 0 { u16::MAX } else { checksum });
     }
-    if is_unsummed && is_translated {
-        packet.add_to_sum(ports.fold());
+    Change {
+        addresses,
+        ports,
+        hops,
+        is_translated: changes != 0,
+        is_unsummed,
     }
+}
 
-    let change = rewrite::change::<N>(protocol, addresses, ports);
-    let is_patched = match protocol {
-        _ if !is_translated => true,
-        Protocol::TCP => packet.patch_checksum(Offsets::<N, P>::TRANSPORT + Tcp::CHECKSUM_AT, change),
-        Protocol::UDP => packet.patch_checksum(udp_checksum, change),
-        _ => true,
-    };
-    is_patched.then_some(loaded)
+impl Change {
+    /// In TC a checksum may be left to the NIC or come from it, so the kernel must make the change.
+    #[inline(always)]
+    fn finish<const N: usize, P: Packet>(&self, packet: &mut P, protocol: Protocol) -> bool {
+        // No checksum in the packet makes up for a change to IPv6's header, or to unsummed ports.
+        if N != V4 && (self.is_translated || self.hops != 0) {
+            let fewer_hops = !u16::from_ne_bytes([0, self.hops]);
+            packet.add_to_sum(self.addresses.add(fewer_hops.into()).fold());
+        }
+        if !self.is_translated {
+            return true;
+        }
+        let change = rewrite::change::<N>(protocol, self.addresses, self.ports);
+        match protocol {
+            Protocol::TCP => packet.patch_checksum(Offsets::<N, P>::TCP_CHECKSUM, change),
+            Protocol::UDP if self.is_unsummed => {
+                packet.add_to_sum(change.header);
+                true
+            }
+            Protocol::UDP => packet.patch_checksum(Offsets::<N, P>::UDP_CHECKSUM, change),
+            _ => true,
+        }
+    }
 }

@@ -24,7 +24,12 @@ const fn upper_half(sequence: u32) -> u16 {
 }
 
 #[inline(always)]
-fn is_within<const N: usize>(flow: &Flow<N>, direction: Direction, number: u32, window: u16) -> bool {
+fn is_within<const N: usize>(
+    flow: &Flow<N>,
+    direction: Direction,
+    number: u32,
+    window: u16,
+) -> bool {
     let expected = flow.protocol_state.sequence(direction);
     // A reordered ACK may have set it back by one.
     upper_half(number).wrapping_sub(expected).wrapping_add(1) <= window + 1
@@ -151,7 +156,11 @@ fn take_syn<const N: usize>(flow: &mut Flow<N>, direction: Direction, headers: &
             flow.status.state = FlowState::CONFIRMED;
             set(flow, BOTH_FINS | StatusFlags::EXTRA_SYN, false);
             expect(flow, Direction::REPLY, upper_half(sequence));
-            expect(flow, Direction::ORIGINAL, upper_half(headers.tcp.acknowledged.get()));
+            expect(
+                flow,
+                Direction::ORIGINAL,
+                upper_half(headers.tcp.acknowledged.get()),
+            );
         }
         return;
     }

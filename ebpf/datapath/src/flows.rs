@@ -85,7 +85,11 @@ fn try_port<const N: usize, P: Packet, T: Tables>(
     if !work.record.flow.is_one_way() {
         let port = source_port::choose(tables, work);
         work.entry.flow.translated.source_port = port;
-        work.record.flow.half_mut(Direction::REPLY).tuple.destination_port = port;
+        work.record
+            .flow
+            .half_mut(Direction::REPLY)
+            .tuple
+            .destination_port = port;
         if !clear_reply_key(packet, tables, work) {
             return work.has(WorkFlags::LOST_RACE) || !work.has(WorkFlags::MAY_CHANGE_PORT);
         }
@@ -149,7 +153,8 @@ pub fn save<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) {
 fn try_to_save<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
     apply_packet(work);
     let (before, flow) = (work.record.stored_status.flags, &work.record.flow);
-    let is_confirmed = !before.has(StatusFlags::CONFIRMED) && flow.status.flags.has(StatusFlags::CONFIRMED);
+    let is_confirmed =
+        !before.has(StatusFlags::CONFIRMED) && flow.status.flags.has(StatusFlags::CONFIRMED);
     let wants_room = !before.has(StatusFlags::ASSURED) && flow.is_assured();
     work.set(WorkFlags::CONFIRMS_FLOW, is_confirmed);
     work.set(WorkFlags::WANTS_ROOM, wants_room);
@@ -174,7 +179,11 @@ fn try_to_save<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) ->
 
 #[inline(never)]
 fn apply_packet<const N: usize>(work: &mut Work<N>) {
-    let (flow, direction, view) = (&mut work.record.flow, work.record.direction, &work.entry.flow);
+    let (flow, direction, view) = (
+        &mut work.record.flow,
+        work.record.direction,
+        &work.entry.flow,
+    );
     // While a client repeats a SYN, the idle time tells how long the server has been silent.
     let repeats_syn = work.headers.flags.has(PacketFlags::SYN)
         && flow.status.state.is_established()

@@ -19,8 +19,7 @@ const REWRITE_FAILED: Outcome = Outcome::Drop(DropReason::RewriteFailed);
 #[inline(always)]
 pub fn hops<P: Packet>(exit: Exit) -> u8 {
     u8::from(
-        P::HOOK == Hook::Xdp
-            || (P::HOOK.is_ingress() && matches!(exit, Exit::POD | Exit::NETWORK)),
+        P::HOOK == Hook::Xdp || (P::HOOK.is_ingress() && matches!(exit, Exit::POD | Exit::NETWORK)),
     )
 }
 

@@ -3,8 +3,8 @@
 use fairlead_abi::{Addr, Direction, FlowFlags, Generation, Protocol, Subject};
 
 use crate::flow_table::slot::{self, HalfWords};
-use crate::wire::Ports;
 use crate::tables::{GENERATION, Tables};
+use crate::wire::Ports;
 use crate::words::Words;
 
 /// Whether one of a flow's subjects has changed since `checked`. `word` reads the flow as its slot
@@ -36,5 +36,7 @@ pub fn concerns<const N: usize, T: Tables>(
 
 #[inline(always)]
 pub fn current(tables: &mut impl Tables) -> Option<Generation> {
-    Some(Generation(tables.words(GENERATION, Subject::CURRENT.0)?.load(0)))
+    Some(Generation(
+        tables.words(GENERATION, Subject::CURRENT.0)?.load(0),
+    ))
 }

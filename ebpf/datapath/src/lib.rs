@@ -76,6 +76,6 @@ pub use packet::{
     Sum, Window,
 };
 pub use report::log;
-pub use tables::{Insert, Table, TableId, Tables, now};
+pub use tables::{Insert, Table, TableId, Tables};
 pub use words::Words;
 pub use work::Scratch;

@@ -5,7 +5,8 @@
 
 use bytemuck::Zeroable;
 use fairlead_abi::{
-    DeviceFlags, DropReason, Exit, FlowFlags, LOOPBACK_SOURCE, LocalFlags, RangeFlags, SettingsFlags, Side,
+    DeviceFlags, DropReason, Exit, FlowFlags, LOOPBACK_SOURCE, LocalFlags, RangeFlags,
+    SettingsFlags, Side,
 };
 
 use crate::entry::View;

@@ -47,7 +47,11 @@ pub fn share<T: Tables>(tables: &mut T, wanted: &NextHop, id: &mut NextHopId) ->
     let mix = |hash: u32, word: &u32| (hash.rotate_left(5) ^ word).wrapping_mul(0x9e37_79b1);
     let first = (words.iter().skip(1).fold(0, mix) >> 16) % NEXT_HOP_SLOTS;
     for probe in 0..PROBES {
-        *id = NextHopId(first.wrapping_add(probe).max(u32::from(NextHopId::PASS.0) + 1) as u16);
+        *id = NextHopId(
+            first
+                .wrapping_add(probe)
+                .max(u32::from(NextHopId::PASS.0) + 1) as u16,
+        );
         let Some(hop) = tables.words(NEXT_HOPS, id.0.into()) else {
             continue;
         };

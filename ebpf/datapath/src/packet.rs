@@ -122,6 +122,8 @@ pub struct Neighbour {
 
 /// The first bytes of a frame, in place. Every access must lie within them, and be to one integer.
 pub trait Window {
+    /// Whether there are this many, which must be a constant.
+    fn has(&self, bytes: u32) -> bool;
     fn read<T: Pod>(&self, offset: u32) -> T;
     /// It leaves `skb->csum` as it is: see [`Packet::add_to_sum`].
     fn write<T: Pod>(&mut self, offset: u32, value: T);
@@ -195,9 +197,8 @@ pub trait Packet {
         None
     }
 
-    /// Whether it may have that tag, or the one of `mark_handled`.
     #[inline(always)]
-    fn is_tagged(&self) -> bool {
+    fn is_requeued(&self) -> bool {
         false
     }
 
@@ -227,6 +228,10 @@ pub trait Packet {
 
     /// Tells our egress hook on the next device that the packet is already dealt with.
     fn mark_handled(&mut self);
+    #[inline(always)]
+    fn is_handled(&self) -> bool {
+        false
+    }
     /// Reads and clears that mark.
     fn take_handled(&mut self) -> bool;
 

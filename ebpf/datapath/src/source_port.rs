@@ -30,7 +30,10 @@ const PRIVILEGED_CLASS: RangeInclusive<u16> = 600..=1023;
 
 #[inline(always)]
 fn has_port<const N: usize>(work: &Work<N>) -> bool {
-    matches!(work.entry.key.protocol, Protocol::TCP | Protocol::UDP | Protocol::SCTP)
+    matches!(
+        work.entry.key.protocol,
+        Protocol::TCP | Protocol::UDP | Protocol::SCTP
+    )
 }
 
 /// A connection that is already open may be kube-proxy's or the node's own, and must keep its port.
@@ -63,7 +66,11 @@ pub fn choose<const N: usize, T: Tables>(tables: &mut T, work: &Work<N>) -> Port
         tables.random()
     };
     let count = u32::from(range.end() - range.start()) + 1;
-    Port::new(range.start().wrapping_add((((draw >> 16) * count) >> 16) as u16))
+    Port::new(
+        range
+            .start()
+            .wrapping_add((((draw >> 16) * count) >> 16) as u16),
+    )
 }
 
 /// Whether the flow in `work.other`, which has the key that the new flow wants, makes way for it.
@@ -82,8 +89,10 @@ pub fn may_replace<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>
     }
     if !held.is_assured() {
         search.handshakes_met += u32::from(!held.status.state.is_established());
-        let is_flood = search.handshakes_met > FLOOD_HANDSHAKES && !held.status.state.is_established();
-        let is_done = flow_state::is_translated_dns(held) && work.now.since(held.last_seen) >= DNS_SECONDS;
+        let is_flood =
+            search.handshakes_met > FLOOD_HANDSHAKES && !held.status.state.is_established();
+        let is_done =
+            flow_state::is_translated_dns(held) && work.now.since(held.last_seen) >= DNS_SECONDS;
         if is_flood || is_done || search.attempt >= FIRST_FOR_UNASSURED {
             return true;
         }
@@ -95,7 +104,11 @@ pub fn may_replace<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>
 fn is_from_deleted_pod<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
     let held = &work.other.flow;
     let (client, side) = (&held.original().tuple.source, held.original().path.side);
-    if side == Side::NETWORK || held.flags.has(FlowFlags::THROUGH_POD | FlowFlags::FROM_NODE) {
+    if side == Side::NETWORK
+        || held
+            .flags
+            .has(FlowFlags::THROUGH_POD | FlowFlags::FROM_NODE)
+    {
         return false;
     }
     match addresses::local(tables, &mut work.keys.local, client) {
@@ -128,7 +141,12 @@ pub fn is_reserved<const N: usize, P: Packet, T: Tables>(
         protocol,
         scope: Scope::NODE_PORT,
     };
-    for scope in [Scope::NODE_PORT, Scope::HOST_PORT, Scope::ADDRESS, Scope::EXTERNAL_IP] {
+    for scope in [
+        Scope::NODE_PORT,
+        Scope::HOST_PORT,
+        Scope::ADDRESS,
+        Scope::EXTERNAL_IP,
+    ] {
         key.scope = scope;
         if scope == Scope::ADDRESS {
             key.address = reply.destination.widen();

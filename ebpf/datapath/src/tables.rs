@@ -60,9 +60,7 @@ pub trait Tables {
     ) -> bool;
     fn remove<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K);
 
-    fn read_clock(&mut self) -> Tick;
-    /// A number that is cheap to read, and stays the same only while the clock does.
-    fn jiffies(&mut self) -> u64;
+    fn now(&mut self) -> Tick;
     fn random(&mut self) -> u32;
     /// Calls `step` with `0..times` until it returns false. The verifier checks `step` once and
     /// not for each iteration, so whatever it changes must be in the `Scratch`.
@@ -83,20 +81,4 @@ pub fn increment<T: Tables + ?Sized>(tables: &mut T, table: Table<u32, u64>, slo
     if let Some(count) = tables.get(table, &u32::from(slot)) {
         *count = count.wrapping_add(1);
     }
-}
-
-/// The time. The clock is read only once in each jiffy.
-#[inline(always)]
-pub fn now<T: Tables>(tables: &mut T) -> Tick {
-    let jiffy = tables.jiffies() as u32;
-    if let Some(&mut last) = tables.get(CLOCK, &0)
-        && (last >> 32) as u32 == jiffy
-    {
-        return Tick(last as u32);
-    }
-    let now = tables.read_clock();
-    if let Some(last) = tables.get(CLOCK, &0) {
-        *last = u64::from(jiffy) << 32 | u64::from(now.0);
-    }
-    now
 }

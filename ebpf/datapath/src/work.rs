@@ -6,8 +6,8 @@
 use bytemuck::Zeroable;
 use fairlead_abi::prerouting::ProbeKey;
 use fairlead_abi::{
-    Address, Affinity, AffinityKey, Backend, Choice, Event, FlowState, Fragment, Frontend, FrontendKey,
-    Generation, MemberKey, ParkedFragment, ParkedKey, RangeFlags, RangeKey, Settings,
+    Address, Affinity, AffinityKey, Backend, Choice, Event, FlowState, Fragment, Frontend,
+    FrontendKey, Generation, MemberKey, ParkedFragment, ParkedKey, RangeFlags, RangeKey, Settings,
     SourceRangeKey, Tick, Tuple, V4, V6, flags,
 };
 
@@ -270,7 +270,10 @@ impl<const N: usize> Work<N> {
     pub fn probes_prerouting(&self) -> bool {
         self.entry.is_untranslated()
             && (!has_handshake(self.entry.key.protocol)
-                || matches!(self.record.flow.status.state, FlowState::OPENING | FlowState::CLOSED))
+                || matches!(
+                    self.record.flow.status.state,
+                    FlowState::OPENING | FlowState::CLOSED
+                ))
     }
 }
 

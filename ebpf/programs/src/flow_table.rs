@@ -74,7 +74,11 @@ impl<const N: usize, const OLD: bool> FlowArrays for Arrays<N, OLD> {
     #[inline(always)]
     fn header(&self) -> Option<&FlowTableHeader> {
         // SAFETY: the verifier checks every access, and any bits are a valid header.
-        unsafe { Self::element(Self::IDS.header, 0).cast::<FlowTableHeader>().as_ref() }
+        unsafe {
+            Self::element(Self::IDS.header, 0)
+                .cast::<FlowTableHeader>()
+                .as_ref()
+        }
     }
 
     #[inline(always)]

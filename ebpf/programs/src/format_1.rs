@@ -75,7 +75,11 @@ fn table<const N: usize, const CONFIRMED: bool>() -> *mut c_void {
 fn get<const N: usize, const CONFIRMED: bool>(key: &FlowKey<N>) -> Option<&'static mut Entry<N>> {
     // SAFETY: the verifier checks every access. Entries are plain data, so a write from another
     // CPU can make one stale but never invalid.
-    unsafe { look_up(table::<N, CONFIRMED>(), key).cast::<Entry<N>>().as_mut() }
+    unsafe {
+        look_up(table::<N, CONFIRMED>(), key)
+            .cast::<Entry<N>>()
+            .as_mut()
+    }
 }
 
 /// An entry, and whether it is in `flows`. One that moves is inserted before it is deleted, so
@@ -130,7 +134,10 @@ fn read<const N: usize>(entry: &Entry<N>, is_confirmed: bool, cursor: &mut Curso
     flow.status.state = state;
     // This format does not follow sequence numbers.
     flow.status.flags = StatusFlags::NONE
-        .with(StatusFlags::CLIENT_SYN | StatusFlags::SERVER_SYN, state.is_established() && is_tcp)
+        .with(
+            StatusFlags::CLIENT_SYN | StatusFlags::SERVER_SYN,
+            state.is_established() && is_tcp,
+        )
         .with(StatusFlags::CONFIRMED, state.is_established())
         .with(StatusFlags::ASSURED, state.is_established() && is_confirmed);
     flow.flags = FlowFlags(entry.flags & !(REPLY | FINISHED | SYNCHRONIZED));
@@ -154,7 +161,10 @@ fn read<const N: usize>(entry: &Entry<N>, is_confirmed: bool, cursor: &mut Curso
 #[inline(always)]
 fn encode<const N: usize>(flow: &Flow<N>, direction: Direction) -> Entry<N> {
     let (this, other) = (flow.half(direction), flow.half(direction.opposite()));
-    let (status, sequence) = (flow.status, u32::from(flow.protocol_state.sequence(direction)));
+    let (status, sequence) = (
+        flow.status,
+        u32::from(flow.protocol_state.sequence(direction)),
+    );
     let is_synchronized =
         status.flags.has(StatusFlags::syn(direction)) && !status.state.is_established();
     Entry {

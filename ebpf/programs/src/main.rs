@@ -4,6 +4,7 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod clock;
 mod fib;
 mod flow_table;
 mod format_1;

@@ -205,15 +205,8 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
-    fn read_clock(&mut self) -> Tick {
-        // SAFETY: no preconditions.
-        Tick::from_nanos(unsafe { helpers::bpf_ktime_get_coarse_ns() })
-    }
-
-    #[inline(always)]
-    fn jiffies(&mut self) -> u64 {
-        // SAFETY: no preconditions. The verifier turns the call into a load.
-        unsafe { helpers::bpf_jiffies64() }
+    fn now(&mut self) -> Tick {
+        crate::clock::now()
     }
 
     #[inline(always)]

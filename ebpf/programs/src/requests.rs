@@ -31,7 +31,7 @@ fn read<const N: usize>(context: &TcContext, cursor: &mut Cursor<N>) -> Option<T
     (unsafe { bpf_skb_load_bytes(context.skb.skb.cast(), 0, into, length) } == 0).then_some(())?;
     cursor.key = request.key;
     cursor.timeouts = Maps.get(SETTINGS, &0)?.timeouts;
-    cursor.now = Maps.read_clock();
+    cursor.now = Maps.now();
     Some(request.last_seen)
 }
 

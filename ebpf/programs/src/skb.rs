@@ -289,9 +289,8 @@ impl<H: TcHook> Packet for Skb<H> {
     }
 
     #[inline(always)]
-    fn is_tagged(&self) -> bool {
+    fn is_requeued(&self) -> bool {
         matches!(field!(self, tc_index), PROBE_INDEX | COPY_INDEX)
-            || (H::HOOK == Hook::FromNetwork && field!(self, mark) == HANDLED_MARK)
     }
 
     #[inline(always)]
@@ -311,7 +310,7 @@ impl<H: TcHook> Packet for Skb<H> {
                 options(readonly, nostack),
             );
         }
-        (self.hidden() == 0 && start.wrapping_add(bytes as usize) <= end).then_some(Direct(start))
+        Direct::new(start, end, bytes).filter(|_| self.hidden() == 0)
     }
 
     #[inline(always)]
@@ -470,8 +469,13 @@ impl<H: TcHook> Packet for Skb<H> {
     }
 
     #[inline(always)]
+    fn is_handled(&self) -> bool {
+        field!(self, mark) == HANDLED_MARK
+    }
+
+    #[inline(always)]
     fn take_handled(&mut self) -> bool {
-        let handled = field!(self, mark) == HANDLED_MARK;
+        let handled = self.is_handled();
         if handled {
             self.set_mark(0);
         }

@@ -85,7 +85,7 @@ impl Packet for Frame {
     #[inline(always)]
     fn window(&mut self, bytes: u32) -> Option<impl Window> {
         let (start, end) = self.bounds();
-        (start + bytes as usize <= end).then_some(Direct(start as *mut u8))
+        Direct::new(start as *mut u8, end as *mut u8, bytes)
     }
 
     #[inline(always)]

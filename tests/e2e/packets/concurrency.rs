@@ -60,7 +60,10 @@ fn cpus_that_meet_in_one_flow_agree() {
                 Family::V6 => rig.maps().flows_v6.assured(),
             };
             let assured = flows.iter().filter(|it| it.is_assured).count();
-            assert_eq!((assured, counted.unwrap() as usize), (kept.len(), kept.len()));
+            assert_eq!(
+                (assured, counted.unwrap() as usize),
+                (kept.len(), kept.len())
+            );
         }
     });
 }

@@ -29,8 +29,16 @@ fn check(work: fn(&Rig, Family)) {
 /// Each is in a /64 of its own, or with `is_one_network` all are in one.
 fn stranger(family: Family, n: u32, is_one_network: bool) -> IpAddr {
     match family {
-        Family::V6 if !is_one_network => [0x2001, 0xdb8, 0x64 + (n >> 16) as u16, n as u16, 0, 0, 0, 1].into(),
-        _ => nth(family.pick("100.64.0.0/10", "2001:db8:99::/64").parse().unwrap(), 1 + n),
+        Family::V6 if !is_one_network => {
+            [0x2001, 0xdb8, 0x64 + (n >> 16) as u16, n as u16, 0, 0, 0, 1].into()
+        }
+        _ => nth(
+            family
+                .pick("100.64.0.0/10", "2001:db8:99::/64")
+                .parse()
+                .unwrap(),
+            1 + n,
+        ),
     }
 }
 
@@ -75,7 +83,8 @@ fn a_flood_spares_idle_connections_and_new_ones() {
                 && let Some((ends, seen)) = opening.pop_front()
             {
                 let answer = rig.send(At::Xdp, reversed(seen), Segment::SYN_ACK).ends();
-                let is_open = answer == reversed(ends) && rig.send(At::Xdp, ends, Segment::ACK).ends() == seen;
+                let is_open = answer == reversed(ends)
+                    && rig.send(At::Xdp, ends, Segment::ACK).ends() == seen;
                 (opened, tried) = (opened + u32::from(is_open), tried + 1);
             }
         }
@@ -87,7 +96,11 @@ fn a_flood_spares_idle_connections_and_new_ones() {
         let seen = rig.send(At::Xdp, forged, Segment::SYN).ends();
         rig.send(At::Xdp, reversed(seen), Segment::SYN_ACK);
         rig.send(At::Xdp, forged, Segment::tcp(0x10, 1001, 1 << 31));
-        assert!(rig.flows().iter().any(|it| it.original == forged && !it.is_assured));
+        assert!(
+            rig.flows()
+                .iter()
+                .any(|it| it.original == forged && !it.is_assured)
+        );
     });
 }
 
@@ -104,9 +117,14 @@ fn a_pod_that_fills_the_table_hurts_only_itself() {
         let neighbours = Vec::from_iter((40_000..41_000).map(|port| connect(0, port)));
         let hogs = rig.sweep().hogs;
         let hog = hogs.iter().find(|it| it.client.addr() == pod_ip(family, 1));
-        let expected = Excess::Flows { max_flows: MAX_FLOWS };
+        let expected = Excess::Flows {
+            max_flows: MAX_FLOWS,
+        };
         assert!(hog.is_some_and(|it| it.excess == expected), "{hogs:?}");
-        assert!(!hogs.iter().any(|it| it.client.addr() == pod_ip(family, 0)), "{hogs:?}");
+        assert!(
+            !hogs.iter().any(|it| it.client.addr() == pod_ip(family, 0)),
+            "{hogs:?}"
+        );
 
         for port in 0..2 * MAX_FLOWS as u16 {
             connect(1, 20_000 + port);
@@ -136,7 +154,12 @@ fn an_outside_client_cannot_hide_behind_its_networks_addresses() {
 fn a_forged_handshake_takes_no_room_under_direct_return() {
     check(|rig, family| {
         let (service, backends) = (frontend(family, 1), remote_backends(family, 0..16));
-        rig.serve(service, Protocol::TCP, &backends, ChoiceFlags::DIRECT_RETURN);
+        rig.serve(
+            service,
+            Protocol::TCP,
+            &backends,
+            ChoiceFlags::DIRECT_RETURN,
+        );
         let send = |client, segment| rig.receive(At::Xdp, &Frame::new(client, service, segment));
         let open = |client, has_data: bool| {
             send(client, Segment::SYN);
@@ -147,7 +170,11 @@ fn a_forged_handshake_takes_no_room_under_direct_return() {
         };
         let assured = || {
             let flows = rig.flows().into_iter().filter(|it| it.is_assured);
-            Vec::from_iter(flows.filter(|it| it.original.1 == service).map(|it| it.original.0))
+            Vec::from_iter(
+                flows
+                    .filter(|it| it.original.1 == service)
+                    .map(|it| it.original.0),
+            )
         };
         (0..2 * MAX_FLOWS).for_each(|n| open(at(stranger(family, n, false), 9), false));
         let live = at(outside_ip(family), 1000);

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use fairlead_abi::{ChoiceFlags, Counter, DropReason, FlowState, Port, Protocol, RuleListId, Subject};
+use fairlead_abi::{
+    ChoiceFlags, Counter, DropReason, FlowState, Port, Protocol, RuleListId, Subject,
+};
 use fairlead_lab::rig::{At, Frame, Rig, Segment, Verdict, outside_ip, pod_ip, remote_pod_ip};
 use fairlead_lab::{Family, SeenFlow};
 
@@ -148,7 +150,11 @@ fn a_reset_or_fin_outside_the_window_changes_nothing(rig: &Rig, family: Family) 
     let ends = (at(pod_ip(family, 0), 46_001), at(outside_ip(family), 443));
     let seen = rig.connect(At::FromPod(0), ends, At::FromNetwork);
     let from_server = |flags, sequence| {
-        rig.send(At::FromNetwork, reversed(seen), Segment::tcp(flags, sequence, 1001));
+        rig.send(
+            At::FromNetwork,
+            reversed(seen),
+            Segment::tcp(flags, sequence, 1001),
+        );
         flow_of(rig, ends).state
     };
     assert_eq!(from_server(0x04, FAR), FlowState::CONFIRMED);
@@ -173,7 +179,10 @@ fn a_forged_syn_harms_no_connection(rig: &Rig, family: Family) {
     }
     rig.send(At::Xdp, reversed(seen), Segment::tcp(0x02, 1 << 20, 0));
     assert_eq!(rig.send(At::Xdp, ends, Segment::ACK).ends(), seen);
-    assert_eq!(rig.send(At::Xdp, reversed(seen), Segment::ACK).ends(), reversed(ends));
+    assert_eq!(
+        rig.send(At::Xdp, reversed(seen), Segment::ACK).ends(),
+        reversed(ends)
+    );
     assert!(flow_of(rig, ends).is_assured);
 }
 
@@ -187,9 +196,16 @@ fn a_client_that_lost_its_connection_opens_another(rig: &Rig, family: Family) {
     serve(1);
     // A server that still has the connection answers with an ACK, and the client resets that.
     assert_eq!(syn(), backends[0]);
-    rig.send(At::FromNetwork, reversed(seen), Segment::tcp(0x10, 5001, 1001));
+    rig.send(
+        At::FromNetwork,
+        reversed(seen),
+        Segment::tcp(0x10, 5001, 1001),
+    );
     rig.send(At::FromPod(0), ends, Segment::RST);
-    assert_eq!(rig.connect(At::FromPod(0), ends, At::FromNetwork).1, backends[1]);
+    assert_eq!(
+        rig.connect(At::FromPod(0), ends, At::FromNetwork).1,
+        backends[1]
+    );
 
     // One that has left the Service may never answer.
     serve(2);
@@ -206,7 +222,10 @@ fn set_ingress_rules(rig: &Rig, family: Family, pod: u32, ingress_rules: RuleLis
 }
 
 fn a_servers_syn_is_subject_to_policy(rig: &Rig, family: Family) {
-    let ends = (at(pod_ip(family, 2), 46_004), at(remote_pod_ip(family, 0), 80));
+    let ends = (
+        at(pod_ip(family, 2), 46_004),
+        at(remote_pod_ip(family, 0), 80),
+    );
     rig.connect(At::FromPod(2), ends, At::FromNetwork);
     let passes = |segment| {
         let (verdict, _) = rig.run(At::FromNetwork, &Frame::new(ends.1, ends.0, segment));
@@ -225,13 +244,21 @@ fn only_the_flows_that_a_change_concerns_are_checked(rig: &Rig, family: Family) 
     let backend = at(pod_ip(family, 2), 8080);
     rig.serve(service, Protocol::TCP, &[backend], ChoiceFlags::NONE);
     let port = |number| Subject::port(Protocol::TCP, Port::new(number));
-    let concerned = [client.into(), service.ip().into(), backend.ip().into(), port(80), Subject::ALL_FLOWS];
+    let concerned = [
+        client.into(),
+        service.ip().into(),
+        backend.ip().into(),
+        port(80),
+        Subject::ALL_FLOWS,
+    ];
     for (source_port, subject) in (46_010..).zip(concerned) {
         let ends = (at(client, source_port), service);
         rig.connect(At::FromNetwork, ends, At::FromPod(2));
         set_ingress_rules(rig, family, 2, RuleListId::CLOSED);
         let generation = &rig.maps().generation;
-        generation.raise([pod_ip(family, 1).into(), port(81)]).unwrap();
+        generation
+            .raise([pod_ip(family, 1).into(), port(81)])
+            .unwrap();
         rig.send(At::FromNetwork, ends, Segment::ACK);
         // A later change to something else does not hide it.
         generation.raise([subject]).unwrap();
@@ -263,7 +290,10 @@ fn idle_flows_expire(rig: &Rig, family: Family) {
     let seen = rig.send(At::FromPod(0), ends, Segment::Udp).ends();
     rig.send(At::FromNetwork, reversed(seen), Segment::Udp);
     rig.send(At::FromPod(0), ends, Segment::Udp);
-    assert_eq!(rig.maps().counter(Counter::FlowsConfirmed).unwrap(), confirmed + 1);
+    assert_eq!(
+        rig.maps().counter(Counter::FlowsConfirmed).unwrap(),
+        confirmed + 1
+    );
     rig.sweep();
     assert!(flow_of(rig, ends).is_assured);
     rig.change_settings(|it| usual = std::mem::replace(&mut it.timeouts.datagram_stream, 1));

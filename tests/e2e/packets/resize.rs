@@ -14,7 +14,12 @@ fn hooks_agree_while_flows_move() {
         let mut open = Vec::new();
         for family in Family::BOTH {
             let backends = remote_backends(family, 0..16);
-            rig.serve(frontend(family, 0), Protocol::TCP, &backends, ChoiceFlags::SNAT);
+            rig.serve(
+                frontend(family, 0),
+                Protocol::TCP,
+                &backends,
+                ChoiceFlags::SNAT,
+            );
         }
         let send = |programs: &Programs, ends, segment| {
             rig.switch_to(programs);
@@ -23,7 +28,10 @@ fn hooks_agree_while_flows_move() {
         // Each call finishes the handshakes that the last one began.
         let mut step = |port, [requests, replies]: [&Programs; 2]| {
             for &(ends, seen) in &open {
-                assert_eq!(send(replies, reversed(seen), Segment::SYN_ACK), reversed(ends));
+                assert_eq!(
+                    send(replies, reversed(seen), Segment::SYN_ACK),
+                    reversed(ends)
+                );
                 assert_eq!(send(requests, ends, Segment::ACK), seen);
             }
             for family in Family::BOTH {

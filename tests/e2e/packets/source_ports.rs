@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 
 use fairlead_abi::flow_table::{HIGH_PORTS, LOW_PORTS};
-use fairlead_abi::{Address, ChoiceFlags, DropReason, Frontend, FrontendKey, Port, Protocol, Scope};
+use fairlead_abi::{
+    Address, ChoiceFlags, DropReason, Frontend, FrontendKey, Port, Protocol, Scope,
+};
 use fairlead_kernel::flows::Excess;
 use fairlead_lab::Family;
 use fairlead_lab::rig::{
@@ -25,7 +27,11 @@ fn a_flow_gets_the_port_that_linux_would_give() {
 }
 
 fn masqueraded_port(rig: &Rig, pod: u32, port: u16, server: SocketAddr, segment: Segment) -> u16 {
-    let family = if server.is_ipv4() { Family::V4 } else { Family::V6 };
+    let family = if server.is_ipv4() {
+        Family::V4
+    } else {
+        Family::V6
+    };
     let ends = (at(pod_ip(family, pod), port), server);
     let source = rig.send(At::FromPod(pod), ends, segment).source;
     assert_eq!(source.ip(), node_ip(family));
@@ -58,7 +64,11 @@ fn a_port_that_must_change_stays_in_its_class(rig: &Rig, family: Family) {
     let backends = remote_backends(family, 0..1);
     rig.serve(service, Protocol::TCP, &backends, ChoiceFlags::SNAT);
     for port in 600..700 {
-        let seen = rig.send(At::Xdp, (at(outside_ip(family), port), service), Segment::SYN);
+        let seen = rig.send(
+            At::Xdp,
+            (at(outside_ip(family), port), service),
+            Segment::SYN,
+        );
         assert!(HIGH_PORTS.contains(&seen.source.port()));
     }
 }
@@ -80,11 +90,17 @@ fn the_ports_that_the_node_uses_are_never_taken(rig: &Rig, family: Family) {
             protocol: Protocol::TCP,
             scope,
         };
-        rig.maps().frontends.insert(&key, &Frontend::default()).unwrap();
+        rig.maps()
+            .frontends
+            .insert(&key, &Frontend::default())
+            .unwrap();
         assert!(!keeps(port, Segment::SYN) && keeps(port, Segment::Udp));
     }
     assert!(!keeps(TUNNEL_PORT, Segment::Udp));
-    let _bound = (TcpListener::bind(at(any, 10_250)).unwrap(), UdpSocket::bind(at(any, 5353)).unwrap());
+    let _bound = (
+        TcpListener::bind(at(any, 10_250)).unwrap(),
+        UdpSocket::bind(at(any, 5353)).unwrap(),
+    );
     assert!(!keeps(10_250, Segment::SYN) && keeps(10_250, Segment::Udp));
     assert!(!keeps(5353, Segment::Udp) && keeps(5353, Segment::SYN));
 
@@ -107,7 +123,11 @@ fn a_syn_that_met_time_wait_keeps_its_port_once(rig: &Rig, family: Family) {
     let ends = (at(pod_ip(family, 0), 44_000), at(outside_ip(family), 80));
     let meet_time_wait = || {
         let seen = rig.send(At::FromPod(0), ends, Segment::SYN).ends();
-        rig.send(At::FromNetwork, reversed(seen), Segment::tcp(0x10, 7 << 24, 9 << 24));
+        rig.send(
+            At::FromNetwork,
+            reversed(seen),
+            Segment::tcp(0x10, 7 << 24, 9 << 24),
+        );
         let reset = rig.send(At::FromPod(0), ends, Segment::tcp(0x04, 9 << 24, 0));
         assert_eq!(reset.ends(), seen);
         seen.0
@@ -148,13 +168,19 @@ fn a_pod_leaves_ports_for_its_neighbours(rig: &Rig, family: Family) {
     let [named] = &rig.sweep().hogs[..] else {
         panic!("not one hog");
     };
-    assert_eq!((named.client.addr(), named.excess), (hog.ip(), Excess::Ports { server }));
+    assert_eq!(
+        (named.client.addr(), named.excess),
+        (hog.ip(), Excess::Ports { server })
+    );
     for port in 40_000..42_000 {
         rig.connect(At::FromPod(0), ends(0, port), At::FromNetwork);
     }
 
     rig.maps().locals.remove(&hog.ip().into()).unwrap();
-    assert_eq!(masqueraded_port(rig, 2, 50_000, server, Segment::SYN), 50_000);
+    assert_eq!(
+        masqueraded_port(rig, 2, 50_000, server, Segment::SYN),
+        50_000
+    );
     assert_eq!(rig.sweep().removed, held as u64 - 1);
     rig.add_pod(1, 1);
 }
@@ -179,8 +205,15 @@ fn answered_queries_give_their_ports_back(rig: &Rig, family: Family) {
         }
         let (pod, port) = (n % 3, 32_768 + (n / 3) as u16);
         let seen = masqueraded_port(rig, pod, port, resolver, Segment::Udp);
-        let answer = rig.send(At::FromNetwork, (resolver, at(node_ip(family), seen)), Segment::Udp);
+        let answer = rig.send(
+            At::FromNetwork,
+            (resolver, at(node_ip(family), seen)),
+            Segment::Udp,
+        );
         assert_eq!(answer.destination, at(pod_ip(family, pod), port));
-        assert_eq!(masqueraded_port(rig, pod, port, resolver, Segment::Udp), seen);
+        assert_eq!(
+            masqueraded_port(rig, pod, port, resolver, Segment::Udp),
+            seen
+        );
     }
 }

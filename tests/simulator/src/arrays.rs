@@ -50,7 +50,9 @@ impl<W: Word> Words for Element<W> {
     }
 
     fn compare_exchange(&self, word: usize, old: u32, new: u32) -> bool {
-        self.word(word).change(|found| (found == old).then_some(new)) == old
+        self.word(word)
+            .change(|found| (found == old).then_some(new))
+            == old
     }
 
     fn add(&self, word: usize, amount: u32) -> u32 {
@@ -118,7 +120,8 @@ impl<W: Word> Arrays<W> {
     /// Far smaller than a real one, so that flows meet. Its hash and its random numbers are the
     /// same in every run.
     pub fn new<const N: usize>(max_flows: u32, slots: u32, buckets: u32) -> Self {
-        let hash_key = std::array::from_fn(|at| 0xd6e8_feb8_6659_fd93_u64.wrapping_pow(at as u32 + 1));
+        let hash_key =
+            std::array::from_fn(|at| 0xd6e8_feb8_6659_fd93_u64.wrapping_pow(at as u32 + 1));
         Self(Arc::new(Parts {
             header: FlowTableHeader {
                 slots,

@@ -105,7 +105,11 @@ fn run_and_check(node: &mut Node, place: Place, frame: &[u8], seen: &mut Seen) -
     let fault = |what| format!("{what}: {place:?} gave {outcome:?} for {frame:02x?}");
     if let Some(before) = before {
         seen.truncated += 1;
-        assert!(node.memory.flow_slots() == before, "{}", fault("a flow changed"));
+        assert!(
+            node.memory.flow_slots() == before,
+            "{}",
+            fault("a flow changed")
+        );
         assert!(outcome != Outcome::Redirected, "{}", fault("forwarded"));
     }
     if place == XDP && outcome == Outcome::Pass {

@@ -52,6 +52,10 @@ impl<const HOOK: usize> On<'_, HOOK> {
 struct Start<'a>(&'a mut [u8]);
 
 impl Window for Start<'_> {
+    fn has(&self, bytes: u32) -> bool {
+        self.0.len() >= bytes as usize
+    }
+
     fn read<T: Pod>(&self, offset: u32) -> T {
         pod_read_unaligned(&self.0[offset as usize..][..size_of::<T>()])
     }
@@ -95,7 +99,7 @@ impl<const HOOK: usize> Packet for On<'_, HOOK> {
     }
 
     fn window(&mut self, bytes: u32) -> Option<impl Window> {
-        self.0.bytes.get_mut(..bytes as usize).map(Start)
+        Some(Start(&mut self.0.bytes)).filter(|window| window.has(bytes))
     }
 
     fn load<T: Pod>(&self, offset: u32, into: &mut T) -> bool {

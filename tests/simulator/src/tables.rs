@@ -66,8 +66,10 @@ impl Tables for Memory {
 
     fn words<V>(&mut self, table: Table<u32, V>, index: u32) -> Option<Self::Words> {
         let element = self.elements.entry((table.id() as u8, index));
-        (element.or_insert_with(|| Array::new(1, size_of::<V>())).element(0))
-            .filter(|_| index < table.spec().size.entries(0))
+        (element
+            .or_insert_with(|| Array::new(1, size_of::<V>()))
+            .element(0))
+        .filter(|_| index < table.spec().size.entries(0))
     }
 
     fn flow_arrays<const N: usize>(&mut self) -> Option<Arrays<AtomicU32>> {
@@ -110,12 +112,8 @@ impl Tables for Memory {
         self.entries(table.id()).remove(bytes_of(key));
     }
 
-    fn read_clock(&mut self) -> Tick {
+    fn now(&mut self) -> Tick {
         Tick(1000)
-    }
-
-    fn jiffies(&mut self) -> u64 {
-        1
     }
 
     /// The same numbers in every run, so that an input always does the same.

@@ -38,6 +38,7 @@ pub struct Load {
     /// On each CPU.
     pub packets: u32,
     pub cpus: usize,
+    pub is_scattered: bool,
 }
 
 pub fn frontend(family: Family) -> SocketAddr {
@@ -46,12 +47,17 @@ pub fn frontend(family: Family) -> SocketAddr {
 
 /// The packet of one flow, as the generator makes it. For IPv4 it is 64 bytes long, then padding.
 pub fn packet(family: Family, segment: Segment, flow: u32) -> Frame {
-    let first_client = family.pick("100.64.0.0:32768", "[2001:db8:64::]:32768").parse();
+    let first_client = family
+        .pick("100.64.0.0:32768", "[2001:db8:64::]:32768")
+        .parse();
     let payload = &[0; 10][..family.pick(10, 6)];
     let frame = Frame::with_payload(first_client.unwrap(), frontend(family), segment, payload);
     let mut words = [0; FRAME_BYTES / 2];
     bytemuck::cast_slice_mut(&mut words)[..frame.0.len()].copy_from_slice(&frame.0);
-    family.pick(Template::vary::<false> as fn(&mut _, _), Template::vary::<true>)(&mut words, flow);
+    family.pick(
+        Template::vary::<false> as fn(&mut _, _),
+        Template::vary::<true>,
+    )(&mut words, flow);
     Frame(bytemuck::cast_slice(&words).to_vec())
 }
 
@@ -71,7 +77,10 @@ impl<'a> Generator<'a> {
     pub fn new(rig: &'a Rig, floor_entries: u32) -> Self {
         let object = objects::inflate(objects::BENCH_FLOOR).unwrap();
         let mut loader = EbpfLoader::new();
-        let mut object = loader.map_max_entries("floor_flows", floor_entries).load(&object).unwrap();
+        let mut object = loader
+            .map_max_entries("floor_flows", floor_entries)
+            .load(&object)
+            .unwrap();
         for (name, program) in object.programs_mut() {
             let loaded = match program {
                 Program::Xdp(program) => program.load(),
@@ -93,7 +102,11 @@ impl<'a> Generator<'a> {
             Subject::Floor => (At::Xdp, Family::V4, "floor"),
             Subject::Fairlead(hook, family) => (hook, family, Rig::hook(hook).0),
         };
-        let nothing = if hook == At::Xdp { "xdp_nothing" } else { "tc_nothing" };
+        let nothing = if hook == At::Xdp {
+            "xdp_nothing"
+        } else {
+            "tc_nothing"
+        };
         let (generator, _) = self.run(nothing, (hook, family), load);
 
         let counter = match hook {
@@ -104,14 +117,25 @@ impl<'a> Generator<'a> {
         let count = |rig: &Rig| rig.maps().counter(counter).unwrap();
         let before = count(self.rig);
         let (both, mut last) = self.run(program, (hook, family), load);
-        let (counted, sent) = (count(self.rig) - before, u64::from(load.packets) * load.cpus as u64);
+        let (counted, sent) = (
+            count(self.rig) - before,
+            u64::from(load.packets) * load.cpus as u64,
+        );
         // XDP leaves a packet to TC every few seconds.
-        assert!(subject == Subject::Floor || counted + 2 + sent / 1000 >= sent, "{counted} of {sent}");
+        assert!(
+            subject == Subject::Floor || counted + 2 + sent / 1000 >= sent,
+            "{counted} of {sent}"
+        );
         if last.verdict == Verdict::Pass {
-            last = self.run(program, (hook, family), Load { packets: 1, ..load }).1;
+            last = self
+                .run(program, (hook, family), Load { packets: 1, ..load })
+                .1;
         }
         let out = Frame(last.frame).read();
-        assert_eq!((last.verdict, out.destination.port()), (Verdict::Redirect, BACKEND_PORT));
+        assert_eq!(
+            (last.verdict, out.destination.port()),
+            (Verdict::Redirect, BACKEND_PORT)
+        );
         assert!(subject == Subject::Floor || out.source.ip() == node_ip(family));
         both - generator
     }
@@ -124,6 +148,11 @@ impl<'a> Generator<'a> {
             mask: load.flows - 1,
             packet_number: self.packet_number,
             first_flow: load.flows * cpus.iter().position(|&it| it == cpu).unwrap_or(0) as u32,
+            stride: if load.is_scattered {
+                Template::SCATTERED
+            } else {
+                1
+            },
             is_ipv6: (family == Family::V6).into(),
         };
         let all = (0..aya::util::nr_cpus().unwrap()).map(|cpu| bytemuck::cast(template(cpu)));
@@ -141,7 +170,9 @@ impl<'a> Generator<'a> {
         let start = Barrier::new(cpus.len());
         let on = |cpu: usize| {
             let mut only = CpuSet::new();
-            only.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only)).unwrap();
+            only.set(cpu)
+                .and_then(|()| sched_setaffinity(Pid::from_raw(0), &only))
+                .unwrap();
             start.wait();
             test_run::run(generator, Rig::hook(hook).1, frame, load.packets).unwrap()
         };

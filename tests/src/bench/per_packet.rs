@@ -48,16 +48,29 @@ pub fn measure(form: Form) -> Vec<Row> {
     rows
 }
 
-fn with_room_for(flows: u32, form: Form, work: impl FnOnce(&mut Bench<'_>) -> Vec<Row> + Send) -> Vec<Row> {
+fn with_room_for(
+    flows: u32,
+    form: Form,
+    work: impl FnOnce(&mut Bench<'_>) -> Vec<Row> + Send,
+) -> Vec<Row> {
     Rig::with(1, flows, |rig| {
         for family in Family::BOTH {
             let backend = |pod| SocketAddr::new(remote_pod_ip(family, pod), BACKEND_PORT);
             let backends = Vec::from_iter((0..BACKENDS).map(backend));
-            rig.serve(frontend(family), Protocol::TCP, &backends, ChoiceFlags::SNAT);
+            rig.serve(
+                frontend(family),
+                Protocol::TCP,
+                &backends,
+                ChoiceFlags::SNAT,
+            );
         }
         // An LRU evicts before it is full.
         let generator = Generator::new(rig, 2 * flows);
-        work(&mut Bench { rig, form, generator })
+        work(&mut Bench {
+            rig,
+            form,
+            generator,
+        })
     })
 }
 
@@ -74,6 +87,7 @@ impl Bench<'_> {
             segment: Segment::ACK,
             packets: flows.max(self.form.pick(10_000, 1 << 19, 1 << 19)),
             cpus: 1,
+            is_scattered: true,
         }
     }
 
@@ -84,7 +98,12 @@ impl Bench<'_> {
                 self.rig.connect(At::FromNetwork, ends, At::FromNetwork);
             }
         }
-        self.generator.cost(Subject::Floor, self.load(flows.end));
+        // In the same order, or the floor's entries would lie as they are visited.
+        let in_order = Load {
+            is_scattered: false,
+            ..self.load(flows.end)
+        };
+        self.generator.cost(Subject::Floor, in_order);
     }
 
     fn established(&mut self, flows: u32, target: f64) -> Vec<Row> {
@@ -98,7 +117,10 @@ impl Bench<'_> {
             packets: flows,
             ..self.load(flows)
         };
-        let (gap, mut last_runs) = (self.form.pick(Duration::ZERO, SPARSE_GAP, SPARSE_GAP), HashMap::new());
+        let (gap, mut last_runs) = (
+            self.form.pick(Duration::ZERO, SPARSE_GAP, SPARSE_GAP),
+            HashMap::new(),
+        );
         let (began, rounds) = (Instant::now(), self.form.pick(1, 5, 11));
         let what = format!("sparse flows: {flows}, with packets 1.2 s apart");
         rows("sparse", &what, 1.2, rounds, |subject| {
@@ -121,9 +143,16 @@ impl Bench<'_> {
             segment: Segment::SYN,
             packets: self.form.pick(1000, 20_000, 20_000),
             cpus: 1,
+            is_scattered: true,
         };
         let cost = |subject| self.generator.cost(subject, load);
-        rows("first", "a flow's first packet", 1.25, self.form.rounds(), cost)
+        rows(
+            "first",
+            "a flow's first packet",
+            1.25,
+            self.form.rounds(),
+            cost,
+        )
     }
 
     fn while_changing(&mut self, flows: u32) -> Row {
@@ -140,9 +169,14 @@ impl Bench<'_> {
             })
         });
         let title = format!("XDP, IPv4, {flows} flows, during 100 unrelated changes a second");
-        Row::new(format!("packet-changing-{flows}"), title, Unit::Nanoseconds, changing)
-            .against([quiet])
-            .at_most(1.05)
+        Row::new(
+            format!("packet-changing-{flows}"),
+            title,
+            Unit::Nanoseconds,
+            changing,
+        )
+        .against([quiet])
+        .at_most(1.05)
     }
 
     fn on_two_cpus(&mut self, flows: u32) -> Option<Row> {
@@ -163,9 +197,16 @@ impl Bench<'_> {
             });
         let expected = one.median * floor.median / floor_one.median;
         let title = format!("XDP, IPv4, two CPUs with {flows} flows each");
-        let row = Row::new("packet-two-cpus", title, Unit::PerSecond, ours)
-            .against([Series::new("one CPU, times the floor's gain", vec![expected])]);
-        Some(row.beside(one).beside(floor).beside(floor_one).aim(Target::Within(0.05)))
+        let row = Row::new("packet-two-cpus", title, Unit::PerSecond, ours).against([Series::new(
+            "one CPU, times the floor's gain",
+            vec![expected],
+        )]);
+        Some(
+            row.beside(one)
+                .beside(floor)
+                .beside(floor_one)
+                .aim(Target::Within(0.05)),
+        )
     }
 }
 
@@ -176,8 +217,15 @@ fn keep_changing(rig: &Rig, is_running: &AtomicBool) {
     let pod = pod_ip(Family::V4, 0);
     for change in (0..).take_while(|_| is_running.load(Ordering::Relaxed)) {
         if change % 3 == 0 {
-            rig.add_frontend(service, Protocol::UDP, &[(pod, 53).into()], ChoiceFlags::NONE);
-            maps.generation.raise([service.ip().into(), pod.into()]).unwrap();
+            rig.add_frontend(
+                service,
+                Protocol::UDP,
+                &[(pod, 53).into()],
+                ChoiceFlags::NONE,
+            );
+            maps.generation
+                .raise([service.ip().into(), pod.into()])
+                .unwrap();
         } else {
             rig.add_pod(0, 0);
             maps.generation.raise([pod.into()]).unwrap();
@@ -187,7 +235,13 @@ fn keep_changing(rig: &Rig, is_running: &AtomicBool) {
 }
 
 /// A row for each hook and family. `target` is for XDP and IPv4.
-fn rows(id: &str, what: &str, target: f64, rounds: usize, mut cost: impl FnMut(Subject) -> f64) -> Vec<Row> {
+fn rows(
+    id: &str,
+    what: &str,
+    target: f64,
+    rounds: usize,
+    mut cost: impl FnMut(Subject) -> f64,
+) -> Vec<Row> {
     let ours = |hook, family| ("Fairlead", Subject::Fairlead(hook, family));
     let candidates = [
         ("the floor", Subject::Floor),
@@ -199,17 +253,32 @@ fn rows(id: &str, what: &str, target: f64, rounds: usize, mut cost: impl FnMut(S
     let [floor, xdp_v4, xdp_v6, tc_v4, tc_v6] = interleave(rounds, candidates, |it| cost(*it));
     let row = |hook, family: Family, series| {
         let id = format!("packet-{hook}-{family}-{id}").to_lowercase();
-        Row::new(id, format!("{hook}, {family}, {what}"), Unit::Nanoseconds, series)
+        Row::new(
+            id,
+            format!("{hook}, {family}, {what}"),
+            Unit::Nanoseconds,
+            series,
+        )
     };
     let for_ipv6 = |hook, series, ipv4: &Series| {
         let ipv4 = ipv4.renamed("IPv4");
-        row(hook, Family::V6, series).against([ipv4]).beside(floor.clone()).at_most(1.4)
+        row(hook, Family::V6, series)
+            .against([ipv4])
+            .beside(floor.clone())
+            .at_most(1.4)
     };
-    let (xdp_v6, tc_v6) = (for_ipv6("XDP", xdp_v6, &xdp_v4), for_ipv6("TC", tc_v6, &tc_v4));
+    let (xdp_v6, tc_v6) = (
+        for_ipv6("XDP", xdp_v6, &xdp_v4),
+        for_ipv6("TC", tc_v6, &tc_v4),
+    );
     vec![
-        row("XDP", Family::V4, xdp_v4).against([floor.clone()]).at_most(target),
+        row("XDP", Family::V4, xdp_v4)
+            .against([floor.clone()])
+            .at_most(target),
         xdp_v6,
-        row("TC", Family::V4, tc_v4).against([floor.clone()]).at_most(2.0),
+        row("TC", Family::V4, tc_v4)
+            .against([floor.clone()])
+            .at_most(2.0),
         tc_v6,
     ]
 }

@@ -52,7 +52,8 @@ pub fn run(testbed: &Testbed, run: &Run) {
             };
             let opened_before = opened();
             let (tried, answered) = thread::scope(|scope| {
-                let flood = scope.spawn(|| send(testbed, &sink, (family, protocol), 10 * max_flows));
+                let flood =
+                    scope.spawn(|| send(testbed, &sink, (family, protocol), 10 * max_flows));
                 connect_until(testbed, family, || flood.is_finished())
             });
             assert!(answered * 100 >= tried * 99, "{answered} of {tried} opened");

@@ -96,7 +96,11 @@ pub fn resize(testbed: &Testbed, run: &mut Run) {
                     let flows = flows + 1000 * attempt;
                     testbed.respawn(&[&format!("--max-flows={flows}"), mechanism]);
                     let maps = || fairlead_kernel::Maps::open_pinned(node.bpffs());
-                    let is_over = || maps().and_then(|it| it.flow_sizes()).is_ok_and(|it| it.v4 == flows);
+                    let is_over = || {
+                        maps()
+                            .and_then(|it| it.flow_sizes())
+                            .is_ok_and(|it| it.v4 == flows)
+                    };
                     node.enter(|| {
                         spin_until(|| is_at(step), || is_over() || !node.agent.is_running())
                     });

@@ -16,9 +16,9 @@ use fairlead_abi::{
     MemberFlags, MemberKey, Port, Protocol, RangeFlags, RangeKey, Scope, ServicePortId, Settings,
     SettingsFlags, Timeouts, Uplink,
 };
+use fairlead_kernel::flows::{self, Swept};
 use fairlead_kernel::test_run::{self, Place, SteppedResize};
 pub use fairlead_kernel::test_run::{TestRun, Verdict};
-use fairlead_kernel::flows::{self, Swept};
 use fairlead_kernel::{Datapath, DatapathOptions, FlowTable, Maps, Programs, objects};
 use ipnet::IpNet;
 

@@ -302,7 +302,9 @@ fn flow_key<const N: usize>(
 fn half<const N: usize>(flow: &Flow<N>, direction: Direction) -> Value {
     let (this, other) = (flow.half(direction), flow.half(direction.opposite()));
     let translated = other.tuple.reversed();
-    let flags = flow.flags.with(FlowFlags::REPLY, direction == Direction::REPLY);
+    let flags = flow
+        .flags
+        .with(FlowFlags::REPLY, direction == Direction::REPLY);
     json!({
         "from": socket(translated.source, translated.source_port),
         "to": socket(translated.destination, translated.destination_port),

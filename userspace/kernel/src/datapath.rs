@@ -35,7 +35,9 @@ pub struct DatapathOptions {
 
 impl DatapathOptions {
     fn flow_sizes(&self) -> Result<FlowSizes> {
-        let max_flows = self.max_flows.map_or_else(preflight::default_max_flows, Ok)?;
+        let max_flows = self
+            .max_flows
+            .map_or_else(preflight::default_max_flows, Ok)?;
         let [v4, v6] = Family::ALL.map(|family| match self.unused_families.contains(&family) {
             true => max_flows.min(FlowSizes::UNUSED),
             false => max_flows,

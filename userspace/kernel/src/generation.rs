@@ -46,6 +46,8 @@ impl GenerationHandle {
     /// Goes on from another map's count.
     pub(crate) fn start_at(&self, current: Generation) -> Result<()> {
         let slots = Vec::from_iter(0..Subject::COUNT);
-        self.0.lock().insert_all(&slots, &vec![current; slots.len()])
+        self.0
+            .lock()
+            .insert_all(&slots, &vec![current; slots.len()])
     }
 }

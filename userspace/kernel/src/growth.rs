@@ -60,13 +60,19 @@ impl Outer {
     /// which one the next agent finds pinned.
     pub fn grow(&self, spec: &Spec, full: &Arc<Map>) -> Result<Map> {
         let action = || format!("enlarge the {} table", spec.name);
-        let capacity = full.capacity().saturating_mul(FACTOR).min(limit(spec, full));
+        let capacity = full
+            .capacity()
+            .saturating_mul(FACTOR)
+            .min(limit(spec, full));
         let larger = Map::create_hash(spec.name, Layout::of(spec), capacity).context(action)?;
         let mut walk = Walk::new(full.clone(), spec.name);
         while let Some((keys, values)) = walk.next_batch().transpose()? {
             larger.update_batch(keys, values).context(action)?;
         }
-        let next = self.pin.as_ref().map(|pin| (pin.with_file_name(format!("next_{}", spec.name)), pin));
+        let next = self
+            .pin
+            .as_ref()
+            .map(|pin| (pin.with_file_name(format!("next_{}", spec.name)), pin));
         if let Some((next, _)) = &next {
             fs::remove_file(next).ok();
             bpf::pin(larger.as_fd(), next).context(action)?;

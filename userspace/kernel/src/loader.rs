@@ -44,9 +44,13 @@ impl Loader {
             tracing::Level::DEBUG => aya_log::Level::Debug,
             _ => aya_log::Level::Trace,
         } as u8);
-        let sized = flow_sizes.tables().into_iter().flat_map(|(maps, max_flows)| {
-            [maps.flows.spec(), maps.index.spec()].map(|it| (it.name, it.size.entries(max_flows)))
-        });
+        let sized = flow_sizes
+            .tables()
+            .into_iter()
+            .flat_map(|(maps, max_flows)| {
+                [maps.flows.spec(), maps.index.spec()]
+                    .map(|it| (it.name, it.size.entries(max_flows)))
+            });
         Self {
             constants: Constants {
                 log_level,

@@ -68,10 +68,7 @@ pub struct LocalsWriter {
 }
 
 impl LocalsWriter {
-    pub(crate) fn new(
-        locals: Table<Address, Local>,
-        by_device: Table<PodKey, Address>,
-    ) -> Self {
+    pub(crate) fn new(locals: Table<Address, Local>, by_device: Table<PodKey, Address>) -> Self {
         Self {
             locals,
             by_device,
@@ -106,14 +103,17 @@ impl LocalsWriter {
         desired: &HashMap<Address, Local>,
         stats: &mut WriteStats,
     ) -> Result<()> {
-        stats.reconcile(&self.locals, desired, |it| !it.flags.has(LocalFlags::POD)).map(drop)
+        stats
+            .reconcile(&self.locals, desired, |it| !it.flags.has(LocalFlags::POD))
+            .map(drop)
     }
 
     pub fn remove(&self, ip: IpAddr) -> Result<()> {
         let mut bindings = self.bindings.lock();
         bindings.remove(&ip);
         if let Some(local) = self.locals.get(&ip.into())? {
-            self.by_device.remove(&PodKey::new(local.device, ip.is_ipv4()))?;
+            self.by_device
+                .remove(&PodKey::new(local.device, ip.is_ipv4()))?;
         }
         self.locals.remove(&ip.into()).map(drop)
     }

@@ -12,8 +12,8 @@ use fairlead_abi::*;
 use crate::bpf::{Layout, Map};
 use crate::error::{Context, Result};
 use crate::flows::{FlowSizes, FlowTable, Migration};
-use crate::growth::{self, Outer};
 use crate::generation::GenerationHandle;
+use crate::growth::{self, Outer};
 use crate::locals::LocalsWriter;
 use crate::pins::Pins;
 use crate::table::{Counting, RawTable, Table};
@@ -67,7 +67,11 @@ impl Maps {
         let pins = Pins::at(bpffs);
         pins.check_format()?;
         let path = |name: &str| pins.maps().join(name);
-        Self::collect(|name| Some(path(name)), false, |name| Map::open(&path(name)))
+        Self::collect(
+            |name| Some(path(name)),
+            false,
+            |name| Map::open(&path(name)),
+        )
     }
 
     /// The node's settings, also if the earlier release has pinned them.
@@ -150,7 +154,8 @@ impl Maps {
 
     /// Counts the tables other than the flows', which the sweep counts.
     pub fn recount(&self) -> Result<()> {
-        self.reported().try_for_each(|it| it.count(Counting::Exact).map(drop))
+        self.reported()
+            .try_for_each(|it| it.count(Counting::Exact).map(drop))
     }
 
     fn reported(&self) -> impl Iterator<Item = &Arc<RawTable>> {

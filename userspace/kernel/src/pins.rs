@@ -114,7 +114,12 @@ impl Pins {
 
     /// Removes every pin, and the mount if it was made for them alone.
     pub(crate) fn remove(&self, lock: DirectoryLock) -> Result<()> {
-        for directory in [self.links(), self.programs(), self.migration(), self.all_formats()] {
+        for directory in [
+            self.links(),
+            self.programs(),
+            self.migration(),
+            self.all_formats(),
+        ] {
             remove_all(&directory)?;
         }
         drop(lock);

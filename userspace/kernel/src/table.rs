@@ -109,7 +109,12 @@ impl RawTable {
                 Some(outer) if outer.is_owner && capacity < growth::limit(self.spec, &map) => {
                     *map = Arc::new(outer.grow(self.spec, &map)?);
                 }
-                _ => return Err(Error::TableFull { map: name, capacity }),
+                _ => {
+                    return Err(Error::TableFull {
+                        map: name,
+                        capacity,
+                    });
+                }
             }
         }
     }
@@ -142,7 +147,8 @@ impl<K: Pod, V: Pod> Table<K, V> {
 
     /// Adds or replaces an entry. Without room it fails with [`Error::TableFull`].
     pub fn insert(&self, key: &K, value: &V) -> Result<()> {
-        self.0.write(|map| map.update(bytes_of(key), bytes_of(value)))
+        self.0
+            .write(|map| map.update(bytes_of(key), bytes_of(value)))
     }
 
     /// Inserts each key with its value, in order and in one call. After an error, some are in.
@@ -150,7 +156,8 @@ impl<K: Pod, V: Pod> Table<K, V> {
         if keys.is_empty() {
             return Ok(());
         }
-        self.0.write(|map| map.update_batch(cast_slice(keys), cast_slice(values)))
+        self.0
+            .write(|map| map.update_batch(cast_slice(keys), cast_slice(values)))
     }
 
     /// Writes an entry unless an equal one is there. Returns whether it wrote.

@@ -85,7 +85,8 @@ impl Walk {
         let (capacity, value) = (self.map.capacity(), self.map.value_bytes());
         let indexes = self.index..capacity.min(self.index.saturating_add(MAPPED_ENTRIES));
         self.values.resize(indexes.len() * value, 0);
-        self.map.read_mapped(self.index as usize * value, &mut self.values)?;
+        self.map
+            .read_mapped(self.index as usize * value, &mut self.values)?;
         self.keys = indexes.clone().flat_map(u32::to_ne_bytes).collect();
         self.index = indexes.end;
         Ok((indexes.len(), self.index == capacity))

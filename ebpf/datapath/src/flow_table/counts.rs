@@ -28,7 +28,9 @@ fn client_hash<const N: usize>(header: &FlowTableHeader, flow: &Flow<N>) -> u64 
     };
     let client = &flow.original().tuple.source.0;
     hash(header, N.div_ceil(2), |index| {
-        client.get(index).map_or(0, |word| word * u32::from(index < words))
+        client
+            .get(index)
+            .map_or(0, |word| word * u32::from(index < words))
     })
 }
 
@@ -46,7 +48,9 @@ fn server_hash<const N: usize>(header: &FlowTableHeader, flow: &Flow<N>) -> u64 
 #[inline(always)]
 fn load(arrays: &impl FlowArrays, index: u32) -> u32 {
     // One CPU may take a flow off before another has added it.
-    (arrays.count(index)).map_or(0, |count| count.load(0).cast_signed().max(0).cast_unsigned())
+    (arrays.count(index)).map_or(0, |count| {
+        count.load(0).cast_signed().max(0).cast_unsigned()
+    })
 }
 
 /// Counts a flow that has gained or lost `ASSURED`.
@@ -55,7 +59,11 @@ pub fn add<const N: usize, A: FlowArrays>(arrays: &A, flow: &Flow<N>, amount: i3
     let Some(header) = arrays.header() else {
         return;
     };
-    let add = |index| arrays.count(index).map(|it| it.add(0, amount.cast_unsigned()));
+    let add = |index| {
+        arrays
+            .count(index)
+            .map(|it| it.add(0, amount.cast_unsigned()))
+    };
     let client = client_hash(header, flow);
     add(counts::ASSURED);
     add(in_group(counts::CLIENTS, client));
@@ -89,7 +97,9 @@ pub fn make_room<const N: usize, A: FlowArrays>(arrays: &A, cursor: &mut Cursor<
 
 #[inline(always)]
 fn held_by_client<const N: usize>(arrays: &impl FlowArrays, flow: &Flow<N>) -> u32 {
-    let client = arrays.header().map_or(0, |header| client_hash(header, flow));
+    let client = arrays
+        .header()
+        .map_or(0, |header| client_hash(header, flow));
     load(arrays, in_group(counts::CLIENTS, client))
 }
 

@@ -57,7 +57,9 @@ impl Search {
 #[inline(always)]
 pub fn random_slot(arrays: &impl FlowArrays) -> u32 {
     let random = u64::from(arrays.random());
-    (arrays.header()).map_or(0, |header| ((random * u64::from(header.slots)) >> 32) as u32)
+    (arrays.header()).map_or(0, |header| {
+        ((random * u64::from(header.slots)) >> 32) as u32
+    })
 }
 
 #[inline(always)]
@@ -148,7 +150,11 @@ fn score<const N: usize>(cursor: &Cursor<N>, is_oldest: bool) -> u32 {
         return AT_ONCE;
     }
     if state == FlowState::CLOSED {
-        return if idle >= CLOSING_SECONDS { AT_ONCE } else { CLOSED_SCORE };
+        return if idle >= CLOSING_SECONDS {
+            AT_ONCE
+        } else {
+            CLOSED_SCORE
+        };
     }
     let mut score = 1 + idle.min(FROM_NETWORK_SCORE - 2);
     // This is what a flood with forged sources leaves.
@@ -224,5 +230,9 @@ pub fn remove<const N: usize, A: FlowArrays>(
     if flow.is_assured() {
         counts::add(arrays, flow, -1);
     }
-    words.compare_exchange(slot::STATUS, emptied(FlowState::REMOVING), emptied(FlowState::FREE))
+    words.compare_exchange(
+        slot::STATUS,
+        emptied(FlowState::REMOVING),
+        emptied(FlowState::FREE),
+    )
 }

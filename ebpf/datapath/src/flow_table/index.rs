@@ -73,7 +73,9 @@ impl<W: Words> Bucket<W> {
         key: &FlowKey<N>,
     ) -> Option<Self> {
         let tuple = |index| words_of(&key.tuple)[index];
-        Self::of(arrays, |header| Some(hash_key::<N>(header, tuple, key.protocol, key.side)))
+        Self::of(arrays, |header| {
+            hash_key::<N>(header, tuple, key.protocol, key.side)
+        })
     }
 
     #[inline(always)]
@@ -84,16 +86,18 @@ impl<W: Words> Bucket<W> {
     ) -> Option<Self> {
         let half = flow.half(direction);
         let tuple = |index| words_of(&half.tuple)[index];
-        Self::of(arrays, |header| Some(hash_key::<N>(header, tuple, flow.protocol, half.path.side)))
+        Self::of(arrays, |header| {
+            hash_key::<N>(header, tuple, flow.protocol, half.path.side)
+        })
     }
 
     #[inline(always)]
     pub fn of<A: FlowArrays<Words = W>>(
         arrays: &A,
-        hash: impl FnOnce(&FlowTableHeader) -> Option<u64>,
+        hash: impl FnOnce(&FlowTableHeader) -> u64,
     ) -> Option<Self> {
         let header = arrays.header()?;
-        let hash = hash(header)?;
+        let hash = hash(header);
         let bucket = ((hash >> 32) * u64::from(header.buckets)) >> 32;
         Some(Self {
             hash: hash as u32,
@@ -116,6 +120,25 @@ impl<W: Words> Bucket<W> {
     #[inline(always)]
     pub fn links(&self) -> Links<'_, W> {
         Links(self, 0)
+    }
+
+    /// Most entries are in the first place, and the loop for the others stays out of the way.
+    #[inline(always)]
+    pub fn first_link(&self) -> Option<Link> {
+        self.link_at(0).or_else(|| {
+            core::hint::cold_path();
+            let mut step = 1;
+            W::barrier(&mut step);
+            Links(self, step).next()
+        })
+    }
+
+    #[inline(always)]
+    fn link_at(&self, step: u32) -> Option<Link> {
+        let entry = self.place(step).load(0);
+        // An empty entry, or one with another tag, gives more than any link.
+        let link = (entry ^ self.hash & !self.slot_mask).wrapping_sub(Link::FIRST);
+        (link <= self.slot_mask.wrapping_sub(Link::FIRST)).then_some(Link(link))
     }
 
     /// The slot of any key's entry.
@@ -155,12 +178,9 @@ impl<W: Words> Iterator for Links<'_, W> {
     fn next(&mut self) -> Option<Link> {
         let Self(bucket, step) = self;
         while *step < BUCKET_ENTRIES as u32 {
-            let entry = bucket.place(*step).load(0);
             *step += 1;
-            // An empty entry, or one with another tag, gives more than any link.
-            let link = (entry ^ bucket.hash & !bucket.slot_mask).wrapping_sub(Link::FIRST);
-            if link <= bucket.slot_mask.wrapping_sub(Link::FIRST) {
-                return Some(Link(link));
+            if let Some(link) = bucket.link_at(*step - 1) {
+                return Some(link);
             }
         }
         None

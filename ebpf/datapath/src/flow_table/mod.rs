@@ -259,5 +259,7 @@ fn has_same_key<const N: usize, A: FlowArrays>(
     slot::read(arrays, link.slot(), other)
         && !matches!(other.status.state, FlowState::FREE | FlowState::REMOVING)
         && other.protocol == cursor.flow.protocol
-        && other.half(link.direction()).has_same_key(cursor.flow.half(direction))
+        && other
+            .half(link.direction())
+            .has_same_key(cursor.flow.half(direction))
 }

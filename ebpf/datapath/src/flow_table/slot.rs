@@ -91,9 +91,8 @@ pub fn set_next_hop<const N: usize>(slot: &impl Words, direction: Direction, nex
 #[inline(always)]
 pub fn set_generation<const N: usize>(slot: &impl Words, direction: Direction, new: Generation) {
     let half = half::<N, _>(slot, direction);
-    let old = half.load(HalfWords::<N>::GENERATION);
-    if old != new.0 {
-        half.compare_exchange(HalfWords::<N>::GENERATION, old, new.0);
+    if half.load(HalfWords::<N>::GENERATION) != new.0 {
+        half.store(HalfWords::<N>::GENERATION, new.0);
     }
 }
 

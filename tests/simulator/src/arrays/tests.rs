@@ -100,8 +100,15 @@ fn set_state<const N: usize>(store: &impl FlowStore<N>, flow: &Flow<N>, state: F
 fn check<const N: usize, W: Word>(arrays: &Arrays<W>) -> Vec<Flow<N>> {
     let slots = arrays.0.slots.contents();
     let all: &[Flow<N>] = cast_slice(&slots);
-    let flows = Vec::from_iter(all.iter().copied().filter(|it| it.status.state != FlowState::FREE));
-    assert!(flows.iter().all(|it| it.status.state.is_live()), "a slot was left taken");
+    let flows = Vec::from_iter(
+        all.iter()
+            .copied()
+            .filter(|it| it.status.state != FlowState::FREE),
+    );
+    assert!(
+        flows.iter().all(|it| it.status.state.is_live()),
+        "a slot was left taken"
+    );
     let keys = HashSet::<_>::from_iter(flows.iter().flat_map(|it| DIRECTIONS.map(|of| it.key(of))));
     assert_eq!(keys.len(), 2 * flows.len(), "two flows have one key");
     let entries = arrays.0.index.contents().into_iter().filter(|&it| it != 0);
@@ -114,7 +121,10 @@ fn check<const N: usize, W: Word>(arrays: &Arrays<W>) -> Vec<Flow<N>> {
     let counts = arrays.0.counts.contents();
     assert_eq!(counts[counts::ASSURED as usize], assured);
     // Each has SNAT, and so is in all three groups.
-    assert_eq!(counts[counts::CLIENTS as usize..].iter().sum::<u32>(), 3 * assured);
+    assert_eq!(
+        counts[counts::CLIENTS as usize..].iter().sum::<u32>(),
+        3 * assured
+    );
     flows
 }
 
@@ -126,9 +136,14 @@ fn of_flows_that_want_one_key_only_one_gets_it() {
         // The first two are one connection. The first and the third want one port.
         let wanted = [flow::<N>(1, 5000), flow(1, 5001), flow(2, 5000)];
         let shared = arrays.clone();
-        let results = in_threads(3, move |n| insert(&FlowTable(shared.clone()), &wanted[usize::from(n)]));
+        let results = in_threads(3, move |n| {
+            insert(&FlowTable(shared.clone()), &wanted[usize::from(n)])
+        });
         let flows = check::<N, _>(&arrays);
-        assert_eq!(flows.len(), results.iter().filter(|&&it| it == Inserted::Yes).count());
+        assert_eq!(
+            flows.len(),
+            results.iter().filter(|&&it| it == Inserted::Yes).count()
+        );
         // All may have given way to each other, but then nothing is left in the way.
         assert!(!flows.is_empty() || insert(&table, &wanted[0]) == Inserted::Yes);
     }
@@ -218,7 +233,11 @@ fn a_flow_is_found_all_through_its_move() {
         let [new, old] = [(); 2].map(|()| Arrays::<Switching>::new::<V4>(2, 4, 1));
         let moved = flow::<V4>(1, 5001);
         insert(&FlowTable(old.clone()), &moved);
-        assert!(set_state(&FlowTable(old.clone()), &moved, FlowState::CONFIRMED));
+        assert!(set_state(
+            &FlowTable(old.clone()),
+            &moved,
+            FlowState::CONFIRMED
+        ));
         let shared = [new.clone(), old.clone()];
         in_threads(3, move |n| {
             let [new, old] = shared.clone().map(FlowTable);

@@ -121,9 +121,9 @@ fn bpffs(Target { bpffs, .. }: &Target) -> Outcome {
     match holds_maps.then(|| Maps::open_pinned(bpffs)) {
         None => ok(format!("{shown} is on a BPF file system")),
         Some(Ok(_)) => ok(format!("{shown} holds maps that this build can adopt")),
-        Some(Err(fairlead_kernel::Error::NotMigrated(_))) => {
-            ok(format!("{shown} holds maps in format 1, which this build migrates"))
-        }
+        Some(Err(fairlead_kernel::Error::NotMigrated(_))) => ok(format!(
+            "{shown} holds maps in format 1, which this build migrates"
+        )),
         Some(Err(error)) => failed("the pinned maps cannot be adopted", error),
     }
 }

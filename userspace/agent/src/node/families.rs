@@ -21,11 +21,15 @@ pub fn unused(options: &Options) -> Result<Vec<Family>> {
     let ranges = (options.cluster_cidrs.iter()).chain(&options.service_cidrs);
     let settings = Maps::pinned_settings(&options.bpffs).ok().flatten();
     let used = Vec::from_iter(
-        (held.filter(is_routable).chain(ranges.map(|range| range.addr())))
-            .chain(settings.iter().flat_map(addresses))
-            .map(Family::of),
+        (held
+            .filter(is_routable)
+            .chain(ranges.map(|range| range.addr())))
+        .chain(settings.iter().flat_map(addresses))
+        .map(Family::of),
     );
-    Ok(Vec::from_iter(Family::ALL.into_iter().filter(|it| !used.contains(it))))
+    Ok(Vec::from_iter(
+        Family::ALL.into_iter().filter(|it| !used.contains(it)),
+    ))
 }
 
 fn is_routable(ip: &IpAddr) -> bool {
@@ -57,6 +61,9 @@ pub async fn restart_when_used(unused: &[Family], maps: &Maps) -> anyhow::Error 
     tracing::info!("the node now uses {family}: restarting, to enlarge that flow table");
     let mut arguments = std::env::args_os();
     let name = arguments.next().unwrap_or_default();
-    let error = Command::new("/proc/self/exe").arg0(name).args(arguments).exec();
+    let error = Command::new("/proc/self/exe")
+        .arg0(name)
+        .args(arguments)
+        .exec();
     anyhow::anyhow!("exiting, to be started again with a flow table for {family}: {error}")
 }

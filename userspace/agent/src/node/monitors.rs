@@ -30,7 +30,11 @@ struct Rerouted {
 
 impl Rerouted {
     fn raise_if_due(&mut self) -> fairlead_kernel::Result<()> {
-        if self.subjects.is_empty() || self.raised_at.is_some_and(|it| it.elapsed() < REROUTING_PERIOD) {
+        if self.subjects.is_empty()
+            || self
+                .raised_at
+                .is_some_and(|it| it.elapsed() < REROUTING_PERIOD)
+        {
             return Ok(());
         }
         self.raised_at = Some(Instant::now());
@@ -39,7 +43,11 @@ impl Rerouted {
 }
 
 /// Follows the node's devices, addresses, routes, netfilter rules and IPsec policies.
-pub fn watch_host(inputs: &Sender<Input>, generation: &GenerationHandle, health: &Health) -> Result<()> {
+pub fn watch_host(
+    inputs: &Sender<Input>,
+    generation: &GenerationHandle,
+    health: &Health,
+) -> Result<()> {
     let (mut monitor, heartbeat) = (Monitor::open()?, health.heartbeat("netlink"));
     let mut rerouted = Rerouted {
         generation: generation.clone(),

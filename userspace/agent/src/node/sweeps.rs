@@ -49,7 +49,8 @@ impl Sweeper {
         let (mut pause, mut had_hogs) = (MIN_PAUSE, false);
         loop {
             tokio::time::sleep(pause).await;
-            let (maps, programs, started) = (self.maps.clone(), self.programs.clone(), Instant::now());
+            let (maps, programs, started) =
+                (self.maps.clone(), self.programs.clone(), Instant::now());
             let outcome = tokio::task::spawn_blocking(move || flows::sweep(&maps, &programs)).await;
             pause = MIN_PAUSE.max(started.elapsed() * 30);
             match outcome {
@@ -70,7 +71,12 @@ impl Sweeper {
 
     async fn describe(&self, hogs: &[Hog]) -> Option<String> {
         let mut sentences = Vec::new();
-        for Hog { client, flows, excess } in hogs.iter().take(MAX_NAMED) {
+        for Hog {
+            client,
+            flows,
+            excess,
+        } in hogs.iter().take(MAX_NAMED)
+        {
             let name = match client.prefix_len() == client.max_prefix_len() {
                 true => self.name(client.addr()).await,
                 false => format!("the network {client}"),
@@ -90,7 +96,10 @@ impl Sweeper {
     }
 
     async fn name(&self, ip: IpAddr) -> String {
-        let pod = self.queries.core(move |core| core.policies().pod_at(ip)).await;
+        let pod = self
+            .queries
+            .core(move |core| core.policies().pod_at(ip))
+            .await;
         match pod.ok().flatten().filter(|pod| !pod.name.is_empty()) {
             Some(pod) => format!("the pod {pod} ({ip})"),
             None => format!("the client {ip}"),

@@ -217,7 +217,12 @@ impl Map {
     }
 
     /// For the arrays whose values are descriptors. `expected` must have 4-byte keys and values.
-    fn access_first(&self, command: Command, expected: Layout, value: &mut [u32; 1]) -> io::Result<()> {
+    fn access_first(
+        &self,
+        command: Command,
+        expected: Layout,
+        value: &mut [u32; 1],
+    ) -> io::Result<()> {
         if self.layout != expected.with_sizes(4, 4) {
             return Err(io::ErrorKind::InvalidInput.into());
         }

@@ -37,7 +37,11 @@ pub(crate) struct Migration<'a> {
 impl Migration<'_> {
     /// Returns whether there was anything to do.
     pub fn run(&self) -> Result<bool> {
-        let (old, new, discarded) = (self.pins.format_1(), self.pins.maps(), self.pins.migration());
+        let (old, new, discarded) = (
+            self.pins.format_1(),
+            self.pins.maps(),
+            self.pins.migration(),
+        );
         pins::remove_all(&discarded)?;
         if !old.exists() {
             return Ok(false);
@@ -105,14 +109,23 @@ impl Migration<'_> {
         }
         // No open flow is given up for a smaller table. A later start tries that size again.
         let sizes = FlowSizes {
-            v4: self.sizes.v4.max(established::<V4>(&self.flow_map("flows_v4"))?),
-            v6: self.sizes.v6.max(established::<V6>(&self.flow_map("flows_v6"))?),
+            v4: self
+                .sizes
+                .v4
+                .max(established::<V4>(&self.flow_map("flows_v4"))?),
+            v6: self
+                .sizes
+                .v6
+                .max(established::<V6>(&self.flow_map("flows_v6"))?),
         };
         let moving = self.load(directory, sizes)?;
         copy_configuration(&old, &moving.maps)?;
         // The earlier release did not need these.
         let node = moving.maps.settings.get(&0)?.map(|it| it.node.v4);
-        if let Some(sysctls) = self.sysctls.filter(|_| node.is_some_and(|it| !it.is_unspecified())) {
+        if let Some(sysctls) = self
+            .sysctls
+            .filter(|_| node.is_some_and(|it| !it.is_unspecified()))
+        {
             ensure_loopback(sysctls)?;
         }
         moving.attach(self.pins)?;
@@ -139,7 +152,8 @@ fn table<K: Pod, V: Pod>(directory: &Path, map: registry::Table<K, V>) -> Result
 /// These maps had their full size from the start.
 fn copy_configuration(old: &Path, new: &Maps) -> Result<()> {
     fn copy<K: Pod, V: Pod>(from: Table<K, V>, to: &Table<K, V>) -> Result<()> {
-        from.entries().try_for_each(|entry| entry.and_then(|(key, value)| to.insert(&key, &value)))
+        from.entries()
+            .try_for_each(|entry| entry.and_then(|(key, value)| to.insert(&key, &value)))
     }
     copy(table(old, registry::FRONTENDS)?, &new.frontends)?;
     copy(table(old, registry::BACKENDS)?, &new.backends)?;
@@ -151,10 +165,16 @@ fn copy_configuration(old: &Path, new: &Maps) -> Result<()> {
 
 fn keys<const N: usize>(path: &Path) -> Result<impl Iterator<Item = Result<FlowKey<N>>> + use<N>> {
     let map = Map::open(path).context(|| format!("open the map {}", path.display()))?;
-    map.check_layout(map.layout().with_sizes(size_of::<FlowKey<N>>(), 8 * N + 48), path)?;
+    map.check_layout(
+        map.layout().with_sizes(size_of::<FlowKey<N>>(), 8 * N + 48),
+        path,
+    )?;
     let mut walk = Walk::new(map.into(), "flows");
     Ok(std::iter::from_fn(move || {
-        Some(walk.next_entry()?.map(|(key, _)| bytemuck::pod_read_unaligned(key)))
+        Some(
+            walk.next_entry()?
+                .map(|(key, _)| bytemuck::pod_read_unaligned(key)),
+        )
     }))
 }
 

@@ -9,8 +9,8 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
-use fairlead_abi::{Direction, Flow, FlowKey, FlowState};
 use fairlead_abi::maps::programs;
+use fairlead_abi::{Direction, Flow, FlowKey, FlowState};
 
 use super::FlowTable;
 use super::requests::move_flow;

@@ -4,8 +4,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use fairlead_abi::maps::OLD_PREFIX;
 use fairlead_abi::FORMAT_VERSION;
+use fairlead_abi::maps::OLD_PREFIX;
 
 use super::moving::{Moving, rename};
 use super::{FlowSizes, sweep};
@@ -124,7 +124,10 @@ impl Resize<'_> {
             return Ok(());
         }
         for pin in pins::entries(&moved)? {
-            rename(&pin, &self.pins().maps().join(pin.file_name().unwrap_or_default()))?;
+            rename(
+                &pin,
+                &self.pins().maps().join(pin.file_name().unwrap_or_default()),
+            )?;
         }
         fs::remove_dir(&moved).context(|| format!("remove {}", moved.display()))
     }

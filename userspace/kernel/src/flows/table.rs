@@ -37,7 +37,10 @@ impl FlowSizes {
 
     /// Each family's maps, with its size.
     pub(crate) fn tables(self) -> [(FlowMaps, u32); 2] {
-        [(FlowMaps::of::<V4>(), self.v4), (FlowMaps::of::<V6>(), self.v6)]
+        [
+            (FlowMaps::of::<V4>(), self.v4),
+            (FlowMaps::of::<V6>(), self.v6),
+        ]
     }
 
     pub(crate) fn maps() -> impl Iterator<Item = TableId> {
@@ -119,7 +122,8 @@ impl<const N: usize> FlowTable<N> {
 
     pub(crate) fn count_evictable(&self) -> Result<()> {
         let count = |count, flow: Result<Flow<N>>| Ok(count + usize::from(!flow?.is_assured()));
-        self.evictable.store(self.flows().try_fold(0, count)?, Relaxed);
+        self.evictable
+            .store(self.flows().try_fold(0, count)?, Relaxed);
         Ok(())
     }
 

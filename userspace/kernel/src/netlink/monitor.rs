@@ -69,7 +69,10 @@ impl Monitor {
         let pods = &mut self.pod_devices;
         let changes = messages(&self.buffer).flat_map(|message| {
             let (kind, payload) = (message.message_type(), message.payload());
-            [classify(pods, kind, payload), rerouted(kind, payload).map(Change::Route)]
+            [
+                classify(pods, kind, payload),
+                rerouted(kind, payload).map(Change::Route),
+            ]
         });
         Ok(changes.flatten().collect())
     }

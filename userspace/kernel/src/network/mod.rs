@@ -9,5 +9,5 @@ mod routes;
 mod writer;
 
 pub use attach::XdpMode;
-pub use writer::{Applied, Network};
 pub(crate) use own_devices::ensure_loopback;
+pub use writer::{Applied, Network};

@@ -129,7 +129,11 @@ impl DeviceSetup<'_> {
 /// The node's own connections to Services come back by `lo`, and are routed there. Returns how many
 /// sysctls it changed.
 pub fn ensure_loopback(sysctls: &Sysctls) -> Result<u64> {
-    let wanted = [("accept_local", "1"), ("route_localnet", "1"), ("rp_filter", "2")];
+    let wanted = [
+        ("accept_local", "1"),
+        ("route_localnet", "1"),
+        ("rp_filter", "2"),
+    ];
     let set = |(name, value)| sysctls.set_on_host(&format!("ipv4/conf/lo/{name}"), value);
     wanted.into_iter().map(|it| set(it).map(u64::from)).sum()
 }

@@ -6,7 +6,9 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 
-use fairlead_abi::{Backend, Member, MemberFlags, MemberKey, ServicePortId, SourceRangeKey, Subject};
+use fairlead_abi::{
+    Backend, Member, MemberFlags, MemberKey, ServicePortId, SourceRangeKey, Subject,
+};
 use fairlead_model::services::PortPlan;
 
 use super::encode;
