@@ -8,12 +8,19 @@ fn short(scenario: Scenario) {
         seed: Some(1),
         short: true,
         duration: 0,
+        from: None,
+        record: None,
     });
 }
 
 #[test]
 fn a_flood_loses_nothing() {
     short(Scenario::Flood);
+}
+
+#[test]
+fn busy_clients_do_not_run_out_of_ports() {
+    short(Scenario::Ports);
 }
 
 #[test]

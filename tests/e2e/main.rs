@@ -8,6 +8,8 @@ mod cluster;
 mod control_plane;
 mod devices;
 mod direct_return;
+mod flow_table;
+mod format_1;
 mod host_stack;
 mod ip;
 mod lab;

@@ -21,8 +21,8 @@ use serde_json::json;
 use socket2::{Domain, Socket, Type};
 use xtask::vm::GUEST_VARIABLE;
 
-use crate::devices;
 use crate::network::chained;
+use crate::{devices, format_1};
 
 /// Before Linux 6.5 the verifier can lose track of a constant that a function keeps in a register
 /// across a call. It then takes a branch on it for dead and removes it, and the program loads and
@@ -64,6 +64,14 @@ fn live_blocks() -> BTreeSet<String> {
         }
     }
     all
+}
+
+/// The programs then keep code that the verifier otherwise removes.
+#[test]
+fn format_1_is_migrated_on_6_1() {
+    on_kernel(Kernel::V6_1, || {
+        format_1::migrate(&format_1::recording());
+    });
 }
 
 #[test]

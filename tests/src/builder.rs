@@ -1,5 +1,7 @@
 //! What a lab is made of.
 
+use std::path::{Path, PathBuf};
+
 use crate::{Family, Lab};
 
 /// A plugin from containernetworking/plugins, with `host-local` addresses.
@@ -46,6 +48,7 @@ pub struct Builder {
     pub(crate) offload: bool,
     pub(crate) native_xdp: bool,
     pub(crate) idle: bool,
+    pub(crate) binaries: Option<PathBuf>,
     /// Real kubelets will register the nodes and run the pods.
     pub(crate) kubelets: bool,
 }
@@ -65,6 +68,7 @@ impl Default for Builder {
             offload: true,
             native_xdp: false,
             idle: false,
+            binaries: None,
             kubelets: false,
         }
     }
@@ -151,6 +155,14 @@ impl Builder {
         Self {
             native_xdp: true,
             ..self.offload_off()
+        }
+    }
+
+    /// The nodes start with the `fairlead` and `fairlead-cni` of this directory.
+    pub fn binaries(self, directory: &Path) -> Self {
+        Self {
+            binaries: Some(directory.to_owned()),
+            ..self
         }
     }
 

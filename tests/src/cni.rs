@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Output;
+use std::sync::{Arc, RwLock};
 
 use ipnet::IpNet;
 use serde_json::{Value, json};
@@ -20,9 +21,19 @@ pub(crate) struct Cni {
     pub pod_ranges: Vec<IpNet>,
     pub mtu: u32,
     pub offload: bool,
+    /// Where the node's `fairlead` and `fairlead-cni` are, if they are not this build's.
+    pub binaries: Arc<RwLock<Option<PathBuf>>>,
 }
 
 impl Cni {
+    #[track_caller]
+    pub fn product(&self, name: &str) -> PathBuf {
+        match &*self.binaries.read().unwrap() {
+            Some(directory) => directory.join(name),
+            None => programs::product(name),
+        }
+    }
+
     pub fn conf_dir(&self) -> PathBuf {
         self.directory.join("net.d")
     }
@@ -67,7 +78,7 @@ impl Cni {
     #[track_caller]
     pub fn call(&self, command: &str, variables: &[(&str, String)], config: &Value) -> Output {
         let program = match self.reference {
-            None => programs::product("fairlead-cni"),
+            None => self.product("fairlead-cni"),
             Some(ReferencePlugin::Ptp) => programs::reference_plugin("ptp"),
             Some(ReferencePlugin::Bridge) => programs::reference_plugin("bridge"),
         };

@@ -32,6 +32,7 @@ mod node;
 mod objects;
 mod pod;
 pub mod programs;
+pub mod recording;
 pub mod rig;
 pub mod scenario;
 mod scratch;

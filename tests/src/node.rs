@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
+use std::sync::Arc;
 
 use anyhow::ensure;
 use fairlead_abi::{Counter, DropReason, Frontend, FrontendKey};
@@ -77,6 +78,7 @@ impl Node {
                     .collect(),
                 mtu: plan.mtu,
                 offload: plan.offload,
+                binaries: Arc::new(plan.binaries.clone().into()),
             },
             host,
         }
@@ -178,10 +180,19 @@ impl Node {
         ]
     }
 
+    /// From now on the node runs the binaries of this directory, or with none this build's.
+    pub fn use_binaries(&self, directory: Option<&Path>) {
+        *self.cni.binaries.write().unwrap() = directory.map(Path::to_owned);
+    }
+
+    pub fn runs_this_build(&self) -> bool {
+        self.cni.binaries.read().unwrap().is_none()
+    }
+
     /// `fairlead` with these arguments, on this node.
     #[track_caller]
     pub fn fairlead_command(&self, arguments: &[&str]) -> Command {
-        let mut command = self.command(programs::product("fairlead"));
+        let mut command = self.command(self.cni.product("fairlead"));
         command.args(arguments).envs(self.environment());
         command
     }

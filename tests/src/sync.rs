@@ -101,10 +101,12 @@ impl Lab {
     /// This also keeps the marker out of the lists and counts that a test reads.
     fn wait_until_removed(&self, node: &Node, marker: &Service) {
         let ips = Vec::from_iter(self.families().map(|it| marker.cluster_ip(it).ip().into()));
-        let (frontends, agent) = (node.maps().frontends, node.agent_client());
+        // Another release may have another format.
+        let frontends = node.runs_this_build().then(|| node.maps().frontends);
+        let agent = node.agent_client();
         let request = Request::GetService(marker.object_name());
         wait_until(&format!("{} to remove a marker", node.name()), || {
-            let mut entries = frontends.entries().flatten();
+            let mut entries = frontends.iter().flat_map(|it| it.entries().flatten());
             matches!(agent.call(&request), Err(ClientError::Failed(_)))
                 && !entries.any(|(key, _)| ips.contains(&key.address))
         });

@@ -4,7 +4,7 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::paths;
@@ -72,6 +72,49 @@ pub fn build_product() -> Result<()> {
             .run()?;
     }
     Ok(())
+}
+
+/// Builds [`BINARIES`] as they were at a commit, and returns their directory.
+pub fn build_commit(commit: &str) -> Result<PathBuf> {
+    let git = || {
+        let mut git = Command::new("git");
+        git.current_dir(paths::checkout());
+        git
+    };
+    let id = git()
+        .args([
+            "rev-parse",
+            "--verify",
+            "--end-of-options",
+            &format!("{commit}^{{commit}}"),
+        ])
+        .read()
+        .with_context(|| format!("{commit} is not in this checkout's history: fetch all of it"))?;
+    let directory = paths::target().join("commits").join(id.trim());
+    let (source, archive) = (directory.join("source"), directory.join("source.tar"));
+    let binaries = directory.join("debug");
+    if BINARIES.iter().all(|name| binaries.join(name).exists()) {
+        return Ok(binaries);
+    }
+    progress(format_args!("Building {commit}"));
+    paths::empty_directory(&source)?;
+    git()
+        .args(["archive", id.trim(), "--output"])
+        .arg(&archive)
+        .run()?;
+    Command::new("tar")
+        .arg("-xf")
+        .arg(&archive)
+        .arg("-C")
+        .arg(&source)
+        .run()?;
+    cargo()
+        .current_dir(&source)
+        .args(["build", "--locked", "--target-dir"])
+        .arg(&directory)
+        .args(BINARIES.iter().flat_map(|name| ["--package", name]))
+        .run()?;
+    Ok(binaries)
 }
 
 /// rustfmt and clippy, on the workspace and on the BPF programs, which are one of their own.

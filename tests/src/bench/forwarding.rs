@@ -48,7 +48,7 @@ pub fn measure(form: Form) -> Vec<Row> {
         "udp-forwarding",
         title,
         Unit::PerSecond,
-        Target::AtLeast(3.0),
+        Target::AtLeast(3.5),
     ))
 }
 

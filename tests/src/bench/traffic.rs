@@ -94,13 +94,13 @@ pub fn measure(form: Form) -> Vec<Row> {
             "connections-cluster-ip",
             "New connections, pod to ClusterIP",
             Unit::PerSecond,
-            Target::AtLeast(1.25),
+            Target::AtLeast(1.3),
         ),
         from_outside.rows(
             "connections-node-port",
             "New connections, outside to NodePort",
             Unit::PerSecond,
-            Target::AtLeast(1.25),
+            Target::AtLeast(1.3),
         ),
         latency.rows(
             "latency",

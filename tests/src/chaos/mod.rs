@@ -5,10 +5,13 @@ mod damage;
 mod flood;
 mod kills;
 mod load;
+mod migration;
+mod ports;
 mod soak;
 mod testbed;
 mod upgrade;
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
@@ -18,9 +21,11 @@ use fastrand::Rng;
 pub enum Scenario {
     /// Send SYNs and one-way UDP, ten times what the flow table holds.
     Flood,
+    /// Use up source ports, with DNS queries and with short connections.
+    Ports,
     /// SIGKILL the agent while it starts, syncs and adds pods.
     Kills,
-    /// Swap the programs for others and back, with TCX and with clsact.
+    /// Swap the programs for others and back, with TCX and with clsact. See also --from.
     Upgrade,
     /// Restart with other values of --max-flows, and SIGKILL the agent half way.
     Resize,
@@ -49,6 +54,12 @@ pub struct Arguments {
     /// How long the soak churns
     #[arg(long, value_name = "SECONDS", default_value_t = 1800)]
     pub duration: u64,
+    /// Makes `upgrade` start from this commit's binaries, which are built from the git history
+    #[arg(long, value_name = "COMMIT")]
+    pub from: Option<String>,
+    /// Saves that commit's pinned maps, for the test that needs no history
+    #[arg(long, value_name = "FILE", requires = "from")]
+    pub record: Option<PathBuf>,
 }
 
 /// What a scenario may vary.
@@ -83,7 +94,11 @@ pub fn run(arguments: &Arguments) {
         };
         match scenario {
             Scenario::Kills => kills::run(&shared, run),
-            Scenario::Upgrade => upgrade::swap_programs(&shared, run),
+            Scenario::Upgrade => match &arguments.from {
+                Some(commit) => migration::run(run, commit, arguments.record.as_deref()),
+                None => upgrade::swap_programs(&shared, run),
+            },
+            Scenario::Ports => ports::run(&shared, run),
             Scenario::Resize => upgrade::resize(&shared, run),
             Scenario::Flood => flood::run(&shared, run),
             Scenario::Repair => damage::repair(&shared, run),

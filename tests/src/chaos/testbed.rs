@@ -89,8 +89,12 @@ impl Testbed {
     }
 
     pub fn restart(&self, flags: &[&str]) {
-        self.respawn(flags);
-        self.node().wait_until_ready();
+        self.restart_on(self.node(), flags);
+    }
+
+    pub fn restart_on(&self, node: &Node, flags: &[&str]) {
+        node.agent.kill();
+        node.start_agent(&[&USUAL_FLAGS, flags].concat());
     }
 
     pub fn status(&self) -> Status {

@@ -7,7 +7,7 @@ use crate::scratch::CleanupScript;
 
 const MOUNTS: &str = "/sys/fs/cgroup";
 
-pub(super) struct Cgroups {
+pub(crate) struct Cgroups {
     pub directories: Vec<PathBuf>,
     /// The version 1 hierarchies, as `/proc/self/cgroup` names them.
     pub legacy: Vec<String>,
@@ -60,6 +60,18 @@ impl Cgroups {
             }
         }
         Ok(cgroups)
+    }
+
+    /// Returns the one that has the limit.
+    pub fn limit_memory(&self, bytes: u64) -> io::Result<&Path> {
+        for directory in &self.directories {
+            for file in ["memory.max", "memory.limit_in_bytes"].map(|it| directory.join(it)) {
+                if file.exists() {
+                    return fs::write(file, bytes.to_string()).map(|()| directory.as_path());
+                }
+            }
+        }
+        Err(io::Error::other("no cgroup has the memory controller"))
     }
 }
 

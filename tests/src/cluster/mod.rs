@@ -1,6 +1,6 @@
 //! A lab with real kubelets, containerd and a whole control plane, but no CNI and no kube-proxy.
 
-mod cgroups;
+pub(crate) mod cgroups;
 mod images;
 mod kubelet;
 

@@ -17,7 +17,7 @@ use fairlead_abi::{
     SettingsFlags, Timeouts, Uplink,
 };
 use fairlead_kernel::flows::{self, Swept};
-use fairlead_kernel::test_run::{self, Place, SteppedResize};
+use fairlead_kernel::test_run::{self, Place, SteppedMove};
 pub use fairlead_kernel::test_run::{TestRun, Verdict};
 use fairlead_kernel::{Datapath, DatapathOptions, FlowTable, Maps, Programs, objects};
 use ipnet::IpNet;
@@ -96,7 +96,7 @@ impl Rig {
     }
 
     /// The same at the start of a resize, whose programs are for [`Self::switch_to`].
-    pub fn mid_resize(pods: u32, max_flows: u32, work: impl FnOnce(&Self, SteppedResize) + Send) {
+    pub fn mid_resize(pods: u32, max_flows: u32, work: impl FnOnce(&Self, SteppedMove) + Send) {
         let options = DatapathOptions {
             max_flows: Some(max_flows),
             deferred_programs: [programs::TC, &[programs::XDP]].concat(),
@@ -106,7 +106,7 @@ impl Rig {
         let bpffs = Path::new("/sys/fs/bpf/fairlead");
         let load = || Datapath::open(objects::PROGRAMS, bpffs, &options);
         Self::loaded_by(load, pods, |rig| {
-            let resize = SteppedResize::begin(objects::PROGRAMS, bpffs, 2 * max_flows);
+            let resize = SteppedMove::begin(objects::PROGRAMS, bpffs, 2 * max_flows);
             work(rig, resize.unwrap_or_else(|error| panic!("{error}")));
         });
     }

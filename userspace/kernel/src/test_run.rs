@@ -9,8 +9,9 @@ use fairlead_abi::IfIndex;
 
 use crate::bpf;
 use crate::error::{Context, Result};
-use crate::flows::{FlowSizes, Moving, Resize};
+use crate::flows::{FlowSizes, Migration, Moving, Resize};
 use crate::maps::Maps;
+use crate::pins::Pins;
 use crate::programs::Programs;
 
 /// More than any program adds to a frame.
@@ -50,10 +51,10 @@ pub fn set_tail_call(array: BorrowedFd<'_>, program: BorrowedFd<'_>) -> Result<(
     bpf::set_tail_call(array, program).context(|| "fill a program array".to_owned())
 }
 
-/// A resize of the flow tables under `bpffs`, for a test to take step by step.
-pub struct SteppedResize(Moving);
+/// A resize or a migration of the flow tables under `bpffs`, for a test to take step by step.
+pub struct SteppedMove(Moving);
 
-impl SteppedResize {
+impl SteppedMove {
     pub fn begin(object: &[u8], bpffs: &Path, max_flows: u32) -> Result<Self> {
         let resize = Resize {
             object,
@@ -61,6 +62,16 @@ impl SteppedResize {
             sizes: FlowSizes::both(max_flows),
         };
         resize.create_tables().map(Self)
+    }
+
+    pub fn begin_migration(object: &[u8], bpffs: &Path, max_flows: u32) -> Result<Self> {
+        let migration = Migration {
+            object,
+            pins: &Pins::at(bpffs),
+            sizes: FlowSizes::both(max_flows),
+            sysctls: None,
+        };
+        migration.prepare(&migration.pins.migration()).map(Self)
     }
 
     /// Those that know both the old tables and the new.

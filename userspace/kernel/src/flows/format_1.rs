@@ -91,7 +91,7 @@ impl Migration<'_> {
     }
 
     /// Does all that can be undone.
-    fn prepare(&self, directory: &Path) -> Result<Moving> {
+    pub fn prepare(&self, directory: &Path) -> Result<Moving> {
         let old = self.pins.format_1();
         if old.join("resize-moving").exists() {
             return Err(Error::UnfinishedResize);

@@ -48,11 +48,13 @@ impl<K: Eq + Hash> Frequent<K> {
     }
 }
 
+type ClientAndServer = (IpNet, SocketAddr);
+
 /// Each count is kept only if the programs' own say that it may matter.
 pub(super) struct Census {
     max_flows: u32,
     clients: Option<Frequent<IpNet>>,
-    ports: Option<(Frequent<SocketAddr>, Frequent<(IpNet, SocketAddr)>)>,
+    ports: Option<(Frequent<SocketAddr>, Frequent<ClientAndServer>)>,
 }
 
 impl Census {

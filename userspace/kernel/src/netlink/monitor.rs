@@ -80,7 +80,10 @@ impl Monitor {
 
 fn rerouted(kind: u16, payload: &[u8]) -> Option<Subject> {
     let destination = match kind {
-        libc::RTM_NEWRULE | libc::RTM_DELRULE => return Some(Subject::ALL_FLOWS),
+        // Our rules for single ports apply only to the node's own sockets.
+        libc::RTM_NEWRULE | libc::RTM_DELRULE if rules::read(payload).is_none() => {
+            return Some(Subject::ALL_FLOWS);
+        }
         libc::RTM_NEWROUTE | libc::RTM_DELROUTE => routes::read(payload)?.destination,
         _ => return None,
     };
