@@ -3,8 +3,9 @@
 
 use std::fs;
 use std::net::TcpStream;
+use std::time::Duration;
 
-use fairlead_abi::{Port, Subject};
+use fairlead_abi::{DropReason, Port, Subject};
 use fairlead_kernel::FlowSizes;
 use fairlead_lab::addresses::{nth, service_range};
 use fairlead_lab::{Family, Lab, Node, POD_PORT, Protocol, eventually, wait_until};
@@ -84,7 +85,7 @@ fn an_unrelated_change_concerns_no_flow(lab: &Lab) {
     // The node's first routes are announced within a second.
     let mut before = last();
     wait_until("the node to settle", || {
-        std::thread::sleep(std::time::Duration::from_millis(1500));
+        std::thread::sleep(Duration::from_millis(1500));
         std::mem::replace(&mut before, last()) == before
     });
     let began = generation.current().unwrap();
@@ -119,7 +120,10 @@ fn a_new_route_reaches_open_flows(lab: &Lab) {
         wait_until("the flows to that address to be told", || {
             generation.last_for(to.ip().into()).unwrap() != before
         });
+        let drops = node.drops(DropReason::NoRoute);
+        open.set_timeout(Duration::from_millis(200));
         assert!(open.exchange(16).is_err());
+        wait_until("the drop", || node.drops(DropReason::NoRoute) > drops);
         node.configure(&format!("route del unreachable {}", to.ip()));
     }
 }
@@ -131,12 +135,15 @@ fn the_tables_for_services_grow_under_traffic(lab: &Lab) {
     lab.apply_service(&service);
     client.reach(Protocol::Tcp, service.cluster_ip(Family::V6));
     let (maps, limit) = (node.maps(), node.maps().frontends.capacity());
-    let many = Vec::from_iter((0..9000).map(|n| {
+    let ports =
+        Vec::from_iter((80..90).map(|port| json!({"name": format!("p{port}"), "port": port})));
+    let many = Vec::from_iter((0..100).map(|n| {
         let ip = nth(service_range(Family::V4), 20_000 + n);
+        let external = Vec::from_iter((1..20).map(|host| format!("100.64.{n}.{host}")));
         json!({
             "apiVersion": "v1", "kind": "Service",
             "metadata": {"name": format!("many-{n}"), "namespace": "default"},
-            "spec": {"clusterIP": ip, "clusterIPs": [ip], "ports": [{"port": 80}]},
+            "spec": {"clusterIP": ip, "externalIPs": external, "ports": ports},
         })
     }));
     let (draft, file) = (

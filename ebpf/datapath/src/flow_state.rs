@@ -4,7 +4,8 @@
 //! tell a reset or a FIN that its receiver will ignore, and changes only once in 64 kB.
 
 use fairlead_abi::{
-    Direction, Flow, FlowState, FlowStatus, Port, Protocol, ProtocolState, StatusFlags,
+    Direction, Flow, FlowFlags, FlowState, FlowStatus, Port, Protocol, ProtocolState, Side,
+    StatusFlags,
 };
 
 use crate::headers::{Headers, PacketFlags};
@@ -95,9 +96,12 @@ pub fn is_new_connection<const N: usize>(
     let (FlowStatus { state, flags, .. }, is_reply) = (flow.status, direction == Direction::REPLY);
     if state.is_established() {
         // The client has accepted a connection from the server, so the two have changed places.
+        // From the network both packets may be forged, so there a translation is kept.
         return headers.flags.has(PacketFlags::SYN_ACK)
             && !is_reply
-            && flags.has(StatusFlags::EXTRA_SYN);
+            && flags.has(StatusFlags::EXTRA_SYN)
+            && (flow.original().path.side != Side::NETWORK
+                || !(flow.flags.has(FlowFlags::SERVICE) || flow.has_snat()));
     }
     if !headers.flags.has(PacketFlags::SYN) {
         return false;

@@ -24,10 +24,14 @@ pub fn concerns<const N: usize, T: Tables>(
     let [original, reply] = [Direction::ORIGINAL, Direction::REPLY].map(slot::half_start::<N>);
     let address = |first| Subject::address(&Addr::<N>(core::array::from_fn(|at| word(first + at))));
     let [protocol, flags, ..] = word(slot::KIND).to_ne_bytes();
-    let ports: Ports = bytemuck::cast(word(original + HalfWords::<N>::PORTS));
+    let ports = |half| bytemuck::cast::<_, Ports>(word(half + HalfWords::<N>::PORTS));
     // The policy of such a flow is a pod's whose address it does not have.
     FlowFlags(flags).has(FlowFlags::THROUGH_POD)
-        || has_changed(Subject::port(Protocol(protocol), ports.destination))
+        || has_changed(Subject::port(
+            Protocol(protocol),
+            ports(original).destination,
+        ))
+        || has_changed(Subject::port(Protocol(protocol), ports(reply).source))
         || has_changed(Subject::ALL_FLOWS)
         || has_changed(address(original + HalfWords::<N>::SOURCE))
         || has_changed(address(original + HalfWords::<N>::DESTINATION))

@@ -13,6 +13,9 @@ use crate::{addresses, fib, next_hop_table, vxlan};
 /// The kernel notices a dead or changed neighbour only when packets use its neighbour table. XDP
 /// cannot, so it leaves TC one packet for each next hop this often.
 const NEIGHBOUR_USE_SECONDS: u32 = 5;
+/// That packet reaches TC at the end of the driver's poll, which takes at most this many. If XDP
+/// renewed the next hop before, TC would not use the neighbour table either.
+const NAPI_BUDGET: u32 = 64;
 
 /// Looks up the route of `work.entry`, into `work.routes.flow`.
 #[inline(never)]
@@ -63,7 +66,9 @@ pub fn refresh<const N: usize, P: Packet, T: Tables>(
     }
     let flow = &mut work.entry.flow;
     flow.next_hop.resolved_at = work.now;
-    if next_hop_table::share(tables, &flow.next_hop, &mut flow.next_hop_id) {
+    if P::HOOK == Hook::Xdp && work.routes.renewals_to_skip != 0 {
+        work.routes.renewals_to_skip -= 1;
+    } else if next_hop_table::share(tables, &flow.next_hop, &mut flow.next_hop_id) {
         // Another packet has used the neighbour table in this second.
         work.set(WorkFlags::ROUTED, false);
     }
@@ -125,8 +130,10 @@ fn to_network<const N: usize, P: Packet, T: Tables>(
         let folded = (route.destination.0.iter()).fold(0, |all, word| all ^ word);
         let slot = (folded.wrapping_mul(0x9e37_79b1) >> 24) as usize % NEIGHBOUR_SLOTS;
         let last_use = &mut work.routes.neighbour_used[slot];
-        if work.now.since(*last_use) >= NEIGHBOUR_USE_SECONDS {
+        // All CPUs do it in the same second, or one would renew the next hop ahead of the other.
+        if work.now.0 / NEIGHBOUR_USE_SECONDS != last_use.0 / NEIGHBOUR_USE_SECONDS {
             *last_use = work.now;
+            work.routes.renewals_to_skip = NAPI_BUDGET;
             return Err(Outcome::Pass);
         }
     }

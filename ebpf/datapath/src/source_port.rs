@@ -156,5 +156,5 @@ pub fn is_reserved<const N: usize, P: Packet, T: Tables>(
         }
     }
     // The kernel has no lookup for SCTP.
-    protocol != Protocol::SCTP && packet.has_listener(reply, protocol)
+    matches!(protocol, Protocol::TCP | Protocol::UDP) && packet.has_listener(reply, protocol)
 }

@@ -162,6 +162,8 @@ pub struct Routes {
     /// When XDP last passed a packet on to the neighbour table, by a hash of the next hop. It
     /// outlives the packet.
     pub neighbour_used: [Tick; NEIGHBOUR_SLOTS],
+    /// For so many more packets XDP renews no next hop. It outlives the packet too.
+    pub renewals_to_skip: u32,
 }
 
 #[derive(Clone, Copy, Zeroable)]

@@ -144,7 +144,8 @@ fn the_values_of_0_1_render_as_todays_defaults_do() {
     .unwrap();
     assert_eq!(
         render_with(copy.path(), &[], &[SERVERS]).unwrap(),
-        render(&[SERVERS]).unwrap()
+        // The changelog says to raise this one.
+        render(&[SERVERS, "resources.requests.memory=128Mi"]).unwrap()
     );
 }
 

@@ -189,3 +189,22 @@ fn a_forged_handshake_takes_no_room_under_direct_return() {
         assert!(others.into_iter().all(|it| is_alive(rig, it)));
     });
 }
+
+#[test]
+fn slots_are_reused_in_turn_but_not_a_moved_connections() {
+    check(|rig, family| {
+        let (service, backends) = (frontend(family, 1), remote_backends(family, 0..16));
+        let flags = ChoiceFlags::DIRECT_RETURN;
+        rig.serve(service, Protocol::TCP, &backends, flags);
+        let send = |client, segment| rig.receive(At::Xdp, &Frame::new(client, service, segment));
+        let moved = at(outside_ip(family), 1000);
+        send(moved, Segment::ACK);
+        for n in 0..4 * MAX_FLOWS {
+            let lap = 1 + (n / MAX_FLOWS) as u16;
+            send(at(stranger(family, n, false), lap), Segment::SYN);
+        }
+        let clients = Vec::from_iter(rig.flows().into_iter().map(|it| it.original.0));
+        assert!(clients.contains(&moved));
+        assert!(clients.iter().all(|it| it.port() > 1));
+    });
+}

@@ -177,6 +177,8 @@ fn a_forged_syn_harms_no_connection(rig: &Rig, family: Family) {
         assert_eq!(rig.send(At::Xdp, ends, forged).ends(), seen);
         assert!(flow_of(rig, ends).is_assured);
     }
+    assert_eq!(rig.send(At::Xdp, ends, Segment::SYN_ACK).ends(), seen);
+    assert!(flow_of(rig, ends).is_assured);
     rig.send(At::Xdp, reversed(seen), Segment::tcp(0x02, 1 << 20, 0));
     assert_eq!(rig.send(At::Xdp, ends, Segment::ACK).ends(), seen);
     assert_eq!(
@@ -249,6 +251,7 @@ fn only_the_flows_that_a_change_concerns_are_checked(rig: &Rig, family: Family) 
         service.ip().into(),
         backend.ip().into(),
         port(80),
+        port(8080),
         Subject::ALL_FLOWS,
     ];
     for (source_port, subject) in (46_010..).zip(concerned) {

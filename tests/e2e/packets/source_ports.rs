@@ -5,12 +5,12 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 
 use fairlead_abi::flow_table::{HIGH_PORTS, LOW_PORTS};
 use fairlead_abi::{
-    Address, ChoiceFlags, DropReason, Frontend, FrontendKey, Port, Protocol, Scope,
+    Address, ChoiceFlags, DropReason, Frontend, FrontendKey, PodKey, Port, Protocol, Scope,
 };
 use fairlead_kernel::flows::Excess;
 use fairlead_lab::Family;
 use fairlead_lab::rig::{
-    At, Frame, Rig, Segment, TUNNEL_PORT, Verdict, node_ip, outside_ip, pod_ip,
+    At, Frame, Rig, Segment, TUNNEL_PORT, Verdict, node_ip, outside_ip, pod_device, pod_ip,
 };
 
 use super::{at, check_all, frontend, remote_backends, reversed};
@@ -176,7 +176,12 @@ fn a_pod_leaves_ports_for_its_neighbours(rig: &Rig, family: Family) {
         rig.connect(At::FromPod(0), ends(0, port), At::FromNetwork);
     }
 
+    // A pod is gone when both of its maps say so.
+    let (pods, key) = (&rig.maps().pods, PodKey::new(pod_device(1), hog.is_ipv4()));
+    pods.insert(&key, &hog.ip().into()).unwrap();
     rig.maps().locals.remove(&hog.ip().into()).unwrap();
+    assert_eq!(rig.sweep().removed, 0);
+    pods.remove(&key).unwrap();
     assert_eq!(
         masqueraded_port(rig, 2, 50_000, server, Segment::SYN),
         50_000

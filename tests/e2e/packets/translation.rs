@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 
 use fairlead_abi::{ChoiceFlags, Counter, DropReason, LOOPBACK_SOURCE, Protocol, SettingsFlags};
-use fairlead_lab::Family;
 use fairlead_lab::addresses::{gateway, pod_range};
 use fairlead_lab::rig::{
     At, ETHERNET, Frame, ROUTER_MAC, Rig, Segment, TUNNEL_PORT, Verdict, node_ip, other_node_ip,
     outside_ip, pod_ip, remote_pod_ip,
 };
+use fairlead_lab::{Family, in_parallel, wait_until};
+use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
+use nix::unistd::Pid;
 
 use super::{at, check_all, frontend, reversed};
 
@@ -17,6 +19,7 @@ fn packets_are_translated_and_restored() {
     check_all(&[
         every_client_reaches_every_backend,
         xdp_carries_remote_flows,
+        xdp_leaves_a_renewal_to_tc,
         pods_are_masqueraded,
         a_zero_udp_checksum_stays_zero,
         sctp_has_the_right_crc_at_any_length,
@@ -127,6 +130,35 @@ fn xdp_carries_remote_flows(rig: &Rig, family: Family) {
         rig.maps().counter(Counter::XdpForwarded).unwrap() - before,
         carried
     );
+}
+
+/// The packets that follow in the same poll are at XDP before the passed one is at TC.
+fn xdp_leaves_a_renewal_to_tc(rig: &Rig, family: Family) {
+    let ends = (at(outside_ip(family), 41_001), frontend(family, 1));
+    rig.connect(At::Xdp, ends, At::Xdp);
+    let frame = Frame::new(ends.0, ends.1, Segment::ACK);
+    let renewals = || {
+        let hops = rig.maps().next_hops.entries();
+        Vec::from_iter(hops.map(|it| it.unwrap().1.resolved_at))
+    };
+    // Each CPU counts for itself.
+    in_parallel([sched_getcpu().unwrap()], |cpu| {
+        let mut only = CpuSet::new();
+        only.set(cpu).unwrap();
+        sched_setaffinity(Pid::from_raw(0), &only).unwrap();
+        // The first may be passed while the next hop is current.
+        for _ in 0..2 {
+            wait_until("XDP to pass a packet", || {
+                rig.run(At::Xdp, &frame).0 == Verdict::Pass
+            });
+        }
+        let before = renewals();
+        let next = (0..2).find(|_| rig.run(At::Xdp, &frame).0 == Verdict::Redirect);
+        assert!(next.is_some());
+        assert!(renewals() == before);
+        rig.run(At::FromNetwork, &frame);
+        assert!(renewals() != before);
+    });
 }
 
 fn pods_are_masqueraded(rig: &Rig, family: Family) {

@@ -6,7 +6,6 @@ use fairlead_abi::{Direction, Flow, FlowState, FlowStatus, Side, StatusFlags};
 
 use super::index::{Bucket, Link};
 use super::{Cursor, FlowArrays, counts, slot};
-use crate::headers::has_handshake;
 use crate::words::Words;
 
 /// Slots are tried in turn, which replaces the oldest flow and suits the cache. In a long run of
@@ -28,8 +27,9 @@ const CLOSING_SECONDS: u32 = 2;
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
 pub struct Search {
-    /// The next slot of this CPU's batch. It outlives the packet.
+    /// What is left of this CPU's batch. It outlives the packet.
     next_slot: u32,
+    batch_end: u32,
     /// For so many more new flows, the table counts as flooded. It outlives the packet too.
     flooded_for: u32,
     candidates: u32,
@@ -64,11 +64,12 @@ pub fn random_slot(arrays: &impl FlowArrays) -> u32 {
 
 #[inline(always)]
 fn next_slot(arrays: &impl FlowArrays, search: &mut Search) -> u32 {
-    if search.next_slot.is_multiple_of(SLOT_BATCH)
+    if search.next_slot >= search.batch_end
         && let (Some(header), Some(batches)) = (arrays.header(), arrays.count(NEXT_BATCH))
     {
         let first = batches.add(0, SLOT_BATCH);
         search.next_slot = first.checked_rem(header.slots).unwrap_or(0);
+        search.batch_end = search.next_slot.wrapping_add(SLOT_BATCH);
     }
     search.next_slot
 }
@@ -159,8 +160,10 @@ fn score<const N: usize>(cursor: &Cursor<N>, is_oldest: bool) -> u32 {
     let mut score = 1 + idle.min(FROM_NETWORK_SCORE - 2);
     // This is what a flood with forged sources leaves.
     if !state.is_established() && flow.original().path.side == Side::NETWORK {
-        // Without a handshake, it may also be a stream that needs no answers.
-        if is_oldest && (has_handshake(flow.protocol) || cursor.search.flooded_for != 0) {
+        // Without a SYN, it may also be a stream that needs no answers, or a connection that a
+        // router has moved here.
+        let began_here = flow.status.flags.has(StatusFlags::CLIENT_SYN);
+        if is_oldest && (began_here || cursor.search.flooded_for != 0) {
             return AT_ONCE;
         }
         score += FROM_NETWORK_SCORE;

@@ -149,23 +149,27 @@ impl<W: Words> Bucket<W> {
 
     #[inline(always)]
     pub fn add(&self, link: Link) -> bool {
-        self.replace(0, self.entry(link))
-    }
-
-    #[inline(always)]
-    pub fn remove(&self, link: Link) {
-        self.replace(self.entry(link), 0);
-    }
-
-    #[inline(always)]
-    fn replace(&self, old: u32, new: u32) -> bool {
+        let entry = self.entry(link);
         for step in 0..BUCKET_ENTRIES as u32 {
             let place = self.place(step);
-            if place.load(0) == old && place.compare_exchange(0, old, new) {
+            if place.load(0) == 0 && place.compare_exchange(0, 0, entry) {
                 return true;
             }
         }
         false
+    }
+
+    /// Only the slot's owner calls it, so the entry cannot change between the two steps.
+    #[inline(always)]
+    pub fn remove(&self, link: Link) {
+        let entry = self.entry(link);
+        // Unrolled, the loop takes too much stack.
+        let mut first = 0;
+        W::barrier(&mut first);
+        let mut places = (first..BUCKET_ENTRIES as u32).map(|step| self.place(step));
+        if let Some(place) = places.find(|it| it.load(0) == entry) {
+            place.compare_exchange(0, entry, 0);
+        }
     }
 }
 

@@ -42,7 +42,7 @@ pub const fn of(reason: DropReason) -> (&'static str, &'static str) {
             "the next periodic check repairs it; if it stays, send a `fairlead bugreport`",
         ),
         DropReason::NoSourcePort => (
-            "every source port towards this destination is taken",
+            "every source port towards this server is taken, or the client has its share of them",
             "reuse connections, or spread them over more destinations",
         ),
         DropReason::NoSourceAddress => (

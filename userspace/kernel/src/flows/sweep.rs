@@ -1,7 +1,7 @@
 //! Removes the flows that have expired or whose pod is gone. The programs check both themselves, so
 //! this only frees room and source ports sooner.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
 
 use fairlead_abi::{
@@ -33,6 +33,7 @@ pub fn sweep(maps: &Maps, programs: &Programs) -> Result<Swept> {
         timeouts,
         now: now()?,
         locals: maps.locals.entries().collect::<Result<_>>()?,
+        wired: (maps.pods.entries().map(|it| Ok(it?.1))).collect::<Result<_>>()?,
         swept: Swept::default(),
     };
     sweep.table(&maps.flows_v4)?;
@@ -46,6 +47,8 @@ struct Sweep<'a> {
     timeouts: Timeouts,
     now: Tick,
     locals: HashMap<Address, Local>,
+    /// The addresses in `pods`. A pod's flows must outlast damage to one map.
+    wired: HashSet<Address>,
     swept: Swept,
 }
 
@@ -75,7 +78,9 @@ impl Sweep<'_> {
         for direction in [Direction::ORIGINAL, Direction::REPLY] {
             let (half, veth) = (flow.half(direction), flow.half(direction.opposite()).device);
             let address = half.tuple.source.widen();
-            let is_there = |local: Option<&Local>| local.is_some_and(|it| it.device == veth);
+            let is_there = |local: Option<&Local>| {
+                local.map_or_else(|| self.wired.contains(&address), |it| it.device == veth)
+            };
             // The pod may be newer than the copy.
             if half.path.side == Side::POD
                 && !is_there(self.locals.get(&address))
@@ -86,7 +91,10 @@ impl Sweep<'_> {
         }
         // A flow that is masqueraded as it leaves the host stack does not name its pod's veth.
         let (client, address) = (flow.original(), flow.original().tuple.source.widen());
-        if client.path.side != Side::STACK || !flow.has_snat() || self.locals.contains_key(&address)
+        if client.path.side != Side::STACK
+            || !flow.has_snat()
+            || self.locals.contains_key(&address)
+            || self.wired.contains(&address)
         {
             return Ok(false);
         }
