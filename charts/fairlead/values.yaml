@@ -86,7 +86,7 @@ metrics:
 resources:
   requests:
     cpu: 50m
-    memory: 128Mi
+    memory: 224Mi
 
 # How many nodes are upgraded at once. Traffic keeps flowing while an agent is replaced.
 maxUnavailable: 1

@@ -23,13 +23,13 @@ groups:
           summary: The agent on {{ $labels.node }} cannot write changes to the kernel.
           description: Some Services may be stale on this node. The agent's log names them.
       - alert: FairleadTableNearlyFull
-        # The excluded maps are LRUs or arrays, which are normally full.
+        # The excluded maps evict or are arrays, so they are normally full.
         expr: fairlead_map_entries{map!~"pending_.*|affinity|fragments|parked|settings|generation|counters|drops"} / fairlead_map_capacity > 0.9
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: The table {{ $labels.map }} on {{ $labels.node }} is over 90% full.
-          description: For a flow table, raise the chart's maxFlows.
+          description: For a flow table, see if `fairlead status` names a client, or raise the chart's maxFlows.
       - alert: FairleadDroppingPackets
         expr: rate(fairlead_drops_total{reason=~"flow_table_full|no_source_port|no_source_address|missing_backend|rewrite_failed"}[5m]) > 0
         for: 10m
