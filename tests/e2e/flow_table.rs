@@ -134,7 +134,7 @@ fn the_tables_for_services_grow_under_traffic(lab: &Lab) {
     let service = lab.service("web").backends([&web]);
     lab.apply_service(&service);
     client.reach(Protocol::Tcp, service.cluster_ip(Family::V6));
-    let (maps, limit) = (node.maps(), node.maps().frontends.capacity());
+    let limit = node.maps().frontends.capacity();
     let ports =
         Vec::from_iter((80..90).map(|port| json!({"name": format!("p{port}"), "port": port})));
     let many = Vec::from_iter((0..100).map(|n| {
@@ -160,9 +160,12 @@ fn the_tables_for_services_grow_under_traffic(lab: &Lab) {
         for (family, protocol) in lab.variants() {
             client.request(protocol, service.cluster_ip(family));
         }
-        maps.frontends.count().unwrap() > 18_000
+        node.maps().frontends.count().unwrap() > 18_000
     });
-    assert_eq!((limit, maps.frontends.capacity()), (1 << 19, 1 << 19));
+    assert_eq!(
+        (limit, node.maps().frontends.capacity()),
+        (1 << 19, 1 << 19)
+    );
     node.restart_agent(&["--max-flows=256"]);
     assert!(node.maps().frontends.count().unwrap() > 18_000);
     client.request(Protocol::Tcp, service.cluster_ip(Family::V4));

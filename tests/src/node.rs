@@ -335,6 +335,7 @@ impl Node {
     }
 
     /// The agent's pinned maps.
+    /// A table that has grown since must be opened again: its pin is only in the node's namespace.
     #[track_caller]
     pub fn maps(&self) -> Maps {
         self.enter(|| Maps::open_pinned(self.bpffs()))

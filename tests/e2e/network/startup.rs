@@ -84,19 +84,19 @@ fn each_obstacle_gets_one_clear_message() {
         node.enter(|| fs::rename(maps.join(from), maps.join(to)))
             .unwrap();
     };
-    rename("v1", "v99");
+    rename("v2", "v99");
     refuses(node.agent_command(&[]), &["format 99", "fairlead cleanup"]);
-    rename("v99", "v1");
+    rename("v99", "v2");
     let record = node.state_dir().join("pods/flp000000000000.json");
     fs::write(&record, r#"{"format": 99}"#).unwrap();
     refuses(
         node.agent_command(&[]),
         &["flp000000000000.json", "format 99"],
     );
-    rename("v1/devices", "v1/locals");
+    rename("v2/devices", "v2/locals");
     refuses(
         node.agent_command(&[]),
-        &["v1/locals is damaged", "fairlead cleanup"],
+        &["v2/locals is damaged", "fairlead cleanup"],
     );
     node.fairlead(&["cleanup"]);
     node.run("tc qdisc add dev eth0 ingress");
