@@ -58,6 +58,7 @@ fn monitor_sees_xdp(lab: &Lab, node_port: SocketAddr) {
     let request = Request::Monitor {
         filter: Filter::default(),
         verdicts: Vec::new(),
+        audited: false,
     };
     let agent = Client::new(socket_path(&node.state_dir()));
     let mut responses = agent.stream(&request).unwrap().map(Result::unwrap);

@@ -8,6 +8,21 @@ groups:
         annotations:
           summary: The agent on {{ $labels.node }} is down or not ready.
           description: Traffic still flows, but the node follows no changes and starts no pods. Read the agent's log.
+      - alert: FairleadAgentAbsent
+        # A pod that never starts is no target, so it has no `up`. The second series is kube-state-metrics'.
+        expr: absent(up{job="fairlead"}) or kube_daemonset_status_number_unavailable{daemonset="fairlead"} > 0
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: Some nodes have no running agent, or no agent is scraped.
+          description: Look at the DaemonSet's pods and their Events, and at the PodMonitor's labels.
+      - alert: FairleadPolicyFailsClosed
+        expr: max(fairlead_policies_invalid) > 0 or max(fairlead_policy_pods_failed) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A network policy is invalid or too large, so traffic that it should allow may be denied.
+          description: The policy's Events and `fairlead status` name the cause.
       - alert: FairleadApiServerSilent
         expr: fairlead_api_server_silence_seconds > 600
         for: 5m

@@ -180,7 +180,12 @@ fn monitoring_is_optional_and_wired_to_the_agent() {
 
     let rules = find(&objects, "PrometheusRule");
     assert_eq!(rules["metadata"]["labels"]["release"], "prometheus");
-    assert!(rules["spec"]["groups"][0]["rules"].is_array());
+    let alerts = rules["spec"]["groups"][0]["rules"].as_array().unwrap();
+    let alerts = BTreeSet::from_iter(alerts.iter().filter_map(|it| it["alert"].as_str()));
+    let manual = include_str!("../../../docs/observability.md").split('`');
+    let is_alert = |word: &&str| word.starts_with("Fairlead") && !word.contains(' ');
+    assert_eq!(alerts, manual.filter(is_alert).collect());
+    assert!(alerts.is_superset(&["FairleadAgentAbsent", "FairleadPolicyFailsClosed"].into()));
     let dashboard = find(&objects, "ConfigMap")["data"]["fairlead.json"]
         .as_str()
         .unwrap();

@@ -122,8 +122,14 @@ impl Server {
                     .send(Response::Explanation(Box::new(explanation)))
                     .await?;
             }
-            Request::Monitor { filter, verdicts } => {
-                debugger()?.monitor(&filter, &verdicts, answer).await?;
+            Request::Monitor {
+                filter,
+                verdicts,
+                audited,
+            } => {
+                debugger()?
+                    .monitor(&filter, &verdicts, audited, answer)
+                    .await?;
             }
             Request::LogLevel { verbosity } => {
                 if let Some(verbosity) = verbosity {

@@ -106,6 +106,9 @@ pub struct FlowEvent {
     pub reason: Option<String>,
     #[serde(flatten)]
     pub connection: Connection,
+    /// The packet came from the server's end of the connection.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reply: bool,
     pub device: String,
     pub policy: Vec<PolicyDecision>,
 }

@@ -28,11 +28,14 @@ pub enum Request {
     ListFlows(Filter),
     /// Answered by one `Explanation`.
     Explain(ExplainRequest),
-    /// Answered by `Listening`, then by `Event`, `Lost` and `Listening` until the client disconnects.
-    /// No verdicts means all.
+    /// Answered by `Listening`, then by `Warning`, `Event`, `Lost` and `Listening` until the client
+    /// disconnects. No verdicts means all.
     Monitor {
         filter: Filter,
         verdicts: Vec<Verdict>,
+        /// Only what audit mode lets through.
+        #[serde(default)]
+        audited: bool,
     },
     /// Sets the verbosity of the log if one is given. Answered by the one now in force.
     LogLevel { verbosity: Option<u8> },
@@ -52,6 +55,9 @@ pub enum Response {
     /// This many events, of any kind, were dropped because a buffer was full.
     Lost {
         events: u64,
+    },
+    Warning {
+        message: String,
     },
     /// A keepalive.
     Listening,

@@ -147,9 +147,9 @@ Examples:
     /// Write what the other commands show into one archive, without secrets
     #[command(after_help = "Examples:
   fairlead bugreport
-  fairlead bugreport --file /var/run/fairlead/report.tar")]
+  fairlead bugreport --file - > report.tar")]
     Bugreport {
-        /// A file that does not exist yet [default: fairlead-bugreport-TIME.tar]
+        /// A file that does not exist yet, or - for standard output [default: fairlead-bugreport-TIME.tar]
         #[arg(short, long)]
         file: Option<PathBuf>,
         #[command(flatten)]

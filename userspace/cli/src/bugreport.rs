@@ -2,11 +2,11 @@
 //! environment or packet contents.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Cursor, IsTerminal, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fairlead_abi::maps::PINNED;
 use fairlead_agent::doctor::{Target, run_checks};
 use fairlead_agent::logging::printable;
@@ -21,8 +21,8 @@ use crate::{decode, doctor, flows, pins, service, status, workloads};
 /// Of flows, and of each map.
 const MAX_ENTRIES: usize = 20_000;
 
-struct Archive {
-    builder: tar::Builder<BufWriter<File>>,
+struct Archive<W: Write> {
+    builder: tar::Builder<W>,
     time: Timestamp,
     /// What could not be collected, and why.
     missing: Vec<String>,
@@ -32,6 +32,9 @@ pub fn write(target: &Target, file: Option<PathBuf>, out: &mut Output) -> Result
     let time = Timestamp::now();
     let name = || format!("fairlead-bugreport-{}.tar", time.strftime("%Y%m%d-%H%M%S"));
     let path = file.unwrap_or_else(|| name().into());
+    if path.as_os_str() == "-" {
+        return write_to_stdout(target, time);
+    }
     let shown = path.display().to_string();
     let file = File::options()
         .write(true)
@@ -39,18 +42,12 @@ pub fn write(target: &Target, file: Option<PathBuf>, out: &mut Output) -> Result
         .mode(0o600)
         .open(&path);
     let file = file.with_context(|| format!("cannot create {shown}; name another with --file"))?;
-    let mut archive = Archive {
-        builder: tar::Builder::new(BufWriter::new(file)),
-        time,
-        missing: Vec::new(),
-    };
-    archive
-        .collect(target)
+    let missing = Archive::write(BufWriter::new(file), target, time)
         .with_context(|| format!("cannot write {shown}"))?;
     out.one(
-        &serde_json::json!({ "file": shown, "missing": archive.missing }),
+        &serde_json::json!({ "file": shown, "missing": missing }),
         |text, _| {
-            for part in &archive.missing {
+            for part in &missing {
                 writeln!(text, "missing {}", printable(part))?;
             }
             writeln!(
@@ -62,7 +59,31 @@ pub fn write(target: &Target, file: Option<PathBuf>, out: &mut Output) -> Result
     )
 }
 
-impl Archive {
+fn write_to_stdout(target: &Target, time: Timestamp) -> Result<()> {
+    ensure!(
+        !io::stdout().is_terminal(),
+        "an archive would garble the terminal: redirect it to a file, and use `kubectl exec` without -t"
+    );
+    // A part's header is filled in after the part, which a pipe does not allow.
+    let mut archive = Cursor::new(Vec::new());
+    for part in Archive::write(&mut archive, target, time)? {
+        let _ = writeln!(io::stderr(), "missing {}", printable(&part));
+    }
+    Ok(io::stdout().write_all(archive.get_ref())?)
+}
+
+impl<W: Write + Seek> Archive<W> {
+    /// Returns what could not be collected.
+    fn write(to: W, target: &Target, time: Timestamp) -> Result<Vec<String>> {
+        let mut archive = Self {
+            builder: tar::Builder::new(to),
+            time,
+            missing: Vec::new(),
+        };
+        archive.collect(target)?;
+        Ok(archive.missing)
+    }
+
     fn collect(&mut self, target: &Target) -> Result<()> {
         let (agent, bpffs) = (
             &Client::new(fairlead_api::socket_path(&target.state_dir)),

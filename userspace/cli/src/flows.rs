@@ -16,6 +16,7 @@ pub fn monitor(agent: &Client, watch: MonitorArguments, out: &mut Output) -> Res
     let request = Request::Monitor {
         filter: watch.filter.into(),
         verdicts: watch.verdict,
+        audited: watch.audited,
     };
     let (mut is_announced, mut shown) = (false, 0);
     for response in agent.stream(&request)? {
@@ -24,6 +25,9 @@ pub fn monitor(agent: &Client, watch: MonitorArguments, out: &mut Output) -> Res
             Response::Listening => {
                 is_announced = true;
                 let _ = writeln!(io::stderr(), "listening for new flows and drops");
+            }
+            Response::Warning { message } => {
+                let _ = writeln!(io::stderr(), "warning: {}", printable(&message));
             }
             Response::Lost { events } => {
                 out.record(&json!({ "lost": events }), |text, _| {
@@ -55,6 +59,7 @@ pub fn print(event: &FlowEvent, out: &mut Output) -> Result<()> {
         };
         line.extend((!backend.is_empty()).then(|| format!(" -> {backend}")));
         line.extend(event.connection.snat.map(|ip| format!(" as {ip}")));
+        line.extend(event.reply.then_some(" (reply)"));
         line.extend(wide.then(|| format!(" on {}", event.device)));
         line.extend(event.reason.as_ref().map(|reason| format!("  {reason}")));
         for decision in event.policy.iter().filter(|it| wide || !it.allowed) {

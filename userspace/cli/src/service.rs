@@ -195,11 +195,16 @@ fn describe_port(port: &PortInfo, text: &mut dyn Write) -> io::Result<()> {
         &format!("{name} ({}, {})", port.protocol, port.family),
     ])?;
     table.row(["Selection:", &port.selection])?;
-    table.row([
-        "Cluster backends:",
-        &joined(&port.cluster_backends, usize::MAX),
-    ])?;
-    table.row(["Local backends:", &joined(&port.local_backends, usize::MAX)])?;
+    let handlings_of = |it: &FrontendInfo| [it.from_pod, it.from_node, it.from_outside];
+    let has = |wanted| (port.frontends.iter().flat_map(handlings_of)).any(|it| it == wanted);
+    let shown = |backends: &[SocketAddr], is_local| match backends {
+        [_, ..] => joined(backends, usize::MAX),
+        [] if is_local && has(Handling::Drop) => "none on this node".into(),
+        [] if has(Handling::Reject) => "none".into(),
+        [] => "not used by the traffic policies".into(),
+    };
+    table.row(["Cluster backends:", &shown(&port.cluster_backends, false)])?;
+    table.row(["Local backends:", &shown(&port.local_backends, true)])?;
     table.finish()?;
     let mut table = Table::new(
         text,
@@ -287,7 +292,7 @@ Problem:           a fault
 Port:               http (TCP, IPv6)
 Selection:          same zone
 Cluster backends:   [fd::1]:1,[fd::2]:1,[fd::3]:1,[fd::4]:1
-Local backends:     -
+Local backends:     none on this node
 TYPE        FRONTEND           POD       NODE           OUTSIDE        SOURCES
 ClusterIP   [fd96::1]:80/TCP   cluster   cluster+snat   cluster+snat   any
 NodePort    [::]:30080/TCP     cluster   cluster+snat   drop           any

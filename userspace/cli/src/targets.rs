@@ -146,6 +146,9 @@ pub struct MonitorArguments {
     /// Only these verdicts: forward, drop or reject
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = verdict)]
     pub verdict: Vec<Verdict>,
+    /// Only what audit mode lets through, open connections included
+    #[arg(long)]
+    pub audited: bool,
     /// Exit after this many events
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub count: Option<u64>,

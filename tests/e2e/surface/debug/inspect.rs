@@ -27,7 +27,7 @@ pub fn listings_flag_differences(fixture: &Fixture) {
     assert_eq!(guarded["problems"], json!([]));
     assert_eq!(fixture.json("pod list -n none"), json!([]));
     assert_eq!(
-        fixture.json("policy list")[0]["pods"],
+        find(&fixture.json("policy list"), "/name", "friends")["pods"],
         json!(["shop/web-1"])
     );
     assert!(fixture.text("policy list").contains("ingress[0]"));
@@ -127,7 +127,7 @@ pub fn doctor_finds_faults(fixture: &Fixture) {
         ("mtu", "warning"),
         ("sysctls", "failed"),
         ("api-server", "failed"),
-        ("agent", "warning"),
+        ("agent", "failed"),
     ] {
         let finding = find(&findings, "/check", check);
         assert!(
@@ -169,6 +169,12 @@ pub fn bugreport_has_every_part(fixture: &Fixture) {
     assert!(part("maps/frontends.txt").contains(&fixture.web.cluster_ip(Family::V4).to_string()));
     assert!(!String::from_utf8_lossy(&fs::read(&file).unwrap()).contains(SECRET));
     fixture.fails(&format!("bugreport --file {}", file.display()), 1, "--file");
+
+    let mut piped = fixture
+        .node()
+        .fairlead_command(&["bugreport", "--file", "-"]);
+    fs::write(&file, piped.output().unwrap().stdout).unwrap();
+    assert_eq!(part("missing.json").trim(), "[]");
 }
 
 fn anonymous_kib(pid: u32) -> Option<u64> {
@@ -196,7 +202,7 @@ pub fn long_listings_take_bounded_memory(fixture: &Fixture) {
     fs::rename(draft, file).unwrap();
     let maps = node.maps();
     wait_until("the Services to be written", || {
-        maps.frontends.count().unwrap() > 2 * SERVICES as usize
+        node.maps().frontends.count().unwrap() > 2 * SERVICES as usize
     });
     // A new agent, since the last one could reuse the memory that it has freed.
     node.restart_agent(&[]);
@@ -248,6 +254,7 @@ pub fn pins_are_read_without_an_agent(fixture: &Fixture) {
         1,
         "no agent is running",
     );
+    fixture.fails("doctor", 1, "not running");
     let programs = fixture.json("prog list");
     assert_eq!(find(&programs, "/device", "fairlead0")["name"], "from_host");
     assert!(fixture.text("prog list").contains("from_pod"));

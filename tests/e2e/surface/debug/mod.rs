@@ -98,6 +98,8 @@ fn debug_commands_say_what_happens_and_why() {
     explain::names_causes(&fixture);
     explain::follows_affinity(&fixture);
     monitor::names_flows_and_drops(&fixture);
+    monitor::warns_of_unknown_names(&fixture);
+    monitor::shows_open_connections(&fixture);
     monitor::counts_what_it_loses(&fixture);
     inspect::listings_flag_differences(&fixture);
     inspect::doctor_finds_faults(&fixture);

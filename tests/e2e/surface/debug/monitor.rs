@@ -5,6 +5,8 @@ use std::process::{Child, ChildStdout, Stdio};
 use fairlead_abi::{Counter, DropReason};
 use fairlead_api::{Client, Filter, Request, Response, socket_path};
 use fairlead_lab::{Family, Outcome, POD_PORT, Protocol, deadline, wait_until};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
@@ -106,6 +108,71 @@ pub fn names_flows_and_drops(fixture: &Fixture) {
     assert!(events.any(is_it));
 }
 
+pub fn warns_of_unknown_names(fixture: &Fixture) {
+    let words = ["monitor", "--pod", "shop/clint", "--service", "web"];
+    let mut command = fixture.node().fairlead_command(&words);
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    let lines = BufReader::new(child.stderr.take().unwrap()).lines();
+    let (sender, received) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        sender.send(Vec::from_iter(lines.map_while(Result::ok).skip(1).take(2)))
+    });
+    let warnings = received.recv_timeout(deadline());
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert_eq!(
+        warnings.unwrap(),
+        [
+            "warning: this node knows no pod shop/clint: did you mean shop/client?",
+            "warning: this node knows no Service default/web: did you mean shop/web?"
+        ]
+    );
+}
+
+pub fn shows_open_connections(fixture: &Fixture) {
+    let (lab, client) = (&fixture.lab, &fixture.client);
+    let apply = |mode: &str, subject: &str| {
+        lab.apply_object(&json!({"apiVersion": "v1", "kind": "Namespace",
+            "metadata": {"name": "shop", "labels": {"fairlead.io/policy-mode": mode}}}));
+        lab.apply_object(
+            &json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
+            "metadata": {"namespace": "shop", "name": "closed"},
+            "spec": {"podSelector": {"matchLabels": {"app": subject}}}}),
+        );
+        lab.wait_for_sync();
+    };
+    for family in lab.families() {
+        let to = fixture.open.cluster_ip(family);
+        let open = client.connect(Protocol::Udp, to);
+        let only_it = format!("-o json --port {}", open.local_address().port());
+        apply("audit", "web-0");
+        open.exchange(1).unwrap();
+
+        let mut audits = Monitor::start(fixture, &format!("--audited {only_it}"));
+        open.exchange(1).unwrap();
+        // The first request may still be in the ring, but only a new evaluation reports a reply.
+        let has_reply = audits.1.any(|line| {
+            let event: Value = serde_json::from_str(&line.unwrap()).unwrap();
+            let ends = ["source", "backend"].map(|end| &event[end]["pod"]);
+            assert_eq!(ends, ["shop/client", "shop/web-0"], "{event}");
+            assert_eq!(event["service"], "shop/open");
+            event["reply"] == true
+        });
+        assert!(has_reply);
+        kill(Pid::from_raw(audits.0.id() as i32), Signal::SIGTERM).unwrap();
+        audits.0.wait().unwrap();
+
+        apply("Audit", "web-0");
+        let flags = format!("-c 1 --verdict drop --service shop/open {only_it}");
+        let drops = Monitor::start(fixture, &flags);
+        open.set_timeout(std::time::Duration::from_millis(100));
+        assert!(open.exchange(1).is_err());
+        assert_eq!(drops.only_event()["reason"], "ingress_policy");
+        apply("enforce", "nobody");
+    }
+    let warning = "Namespace shop: ignoring the fairlead.io/policy-mode";
+    fixture.node().agent.wait_for_log(warning);
+}
+
 fn send_frame_that_is_not_ip() {
     use nix::sys::socket::{LinkAddr, MsgFlags, sendto};
     use std::os::fd::AsRawFd;
@@ -126,6 +193,7 @@ fn listen(fixture: &Fixture) -> impl Iterator<Item = Response> + use<> {
     let request = Request::Monitor {
         filter: Filter::default(),
         verdicts: Vec::new(),
+        audited: false,
     };
     let responses = Client::new(socket_path(&fixture.node().state_dir()))
         .stream(&request)

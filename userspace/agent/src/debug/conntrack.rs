@@ -1,9 +1,7 @@
 //! `fairlead conntrack list`. A batch is read only when the client has taken the last one.
 
 use anyhow::Result;
-use fairlead_abi::{
-    Addr, Direction, Flow, FlowFlags, FlowKey, FlowState, FrontendKey, Scope, Side, Tuple, V6,
-};
+use fairlead_abi::{Direction, Flow, FlowFlags, FlowState, FrontendKey, Side, Tuple, V6};
 use fairlead_api::{Filter, FlowInfo, Response};
 use fairlead_kernel::{FlowTable, Maps, flows};
 
@@ -91,19 +89,16 @@ fn read<const N: usize>(
             continue;
         }
         let key = flow.key(Direction::ORIGINAL);
-        let is_balanced = flow.flags.has(FlowFlags::SERVICE);
+        let mut seen = ObservedFlow {
+            protocol: key.protocol,
+            arrived: widen(&key.tuple),
+            translated: widen(&flow.reply().tuple.reversed()),
+            frontend: None,
+            is_balanced: flow.flags.has(FlowFlags::SERVICE),
+        };
+        seen.frontend = frontend(maps, &seen)?;
         batch.push(Entry {
-            seen: ObservedFlow {
-                protocol: key.protocol,
-                arrived: widen(&key.tuple),
-                translated: widen(&flow.reply().tuple.reversed()),
-                frontend: if is_balanced {
-                    frontend(maps, &key)?
-                } else {
-                    None
-                },
-                is_balanced,
-            },
+            seen,
             state: flow.status.state,
             side: key.side,
             idle_seconds: now.since(flow.last_seen),
@@ -115,28 +110,8 @@ fn read<const N: usize>(
     Ok(batch)
 }
 
-fn frontend<const N: usize>(
-    maps: &Maps,
-    key: &FlowKey<N>,
-) -> fairlead_kernel::Result<Option<FrontendKey>> {
-    let (original, any) = (
-        key.tuple.destination.widen(),
-        Addr::<N>::UNSPECIFIED.widen(),
-    );
-    for (address, scope) in [
-        (original, Scope::ADDRESS),
-        (any, Scope::NODE_PORT),
-        (any, Scope::HOST_PORT),
-        (original, Scope::REMOTE_HOST_PORT),
-        (original, Scope::EXTERNAL_IP),
-    ] {
-        let (port, protocol) = (key.tuple.destination_port, key.protocol);
-        let frontend = FrontendKey {
-            address,
-            port,
-            protocol,
-            scope,
-        };
+fn frontend(maps: &Maps, seen: &ObservedFlow) -> fairlead_kernel::Result<Option<FrontendKey>> {
+    for frontend in seen.frontends() {
         if maps.frontends.get(&frontend)?.is_some() {
             return Ok(Some(frontend));
         }

@@ -25,11 +25,21 @@ impl Debugger {
         &self,
         filter: &Filter,
         verdicts: &[Verdict],
+        audited: bool,
         answer: &mut Answer,
     ) -> Result<()> {
         let queue = self.subscribers.subscribe(&self.maps, &self.events)?;
+        if audited {
+            // An open connection is reported when its policy is evaluated again.
+            self.maps.generation.raise_for_all()?;
+        }
+        answer.send(Response::Listening).await?;
+        for error in self.unknown_names(filter).await {
+            let message = error.to_string();
+            answer.send(Response::Warning { message }).await?;
+        }
         let mut devices = BTreeMap::new();
-        let mut next_heartbeat = Instant::now();
+        let mut next_heartbeat = Instant::now() + HEARTBEAT;
         loop {
             if next_heartbeat <= Instant::now() {
                 next_heartbeat = Instant::now() + HEARTBEAT;
@@ -45,6 +55,7 @@ impl Debugger {
                 bail!(failure);
             }
             events.retain(|(_, event)| verdicts.is_empty() || verdicts.contains(&verdict(event)));
+            events.retain(|(_, it)| !audited || it.egress.audited | it.ingress.audited != 0);
             if events
                 .iter()
                 .any(|(_, event)| !devices.contains_key(&event.device))
@@ -79,19 +90,25 @@ fn verdict(event: &Event) -> Verdict {
     }
 }
 
+fn is_reply(event: &Event) -> bool {
+    event.flags.has(EventFlags::FLOW) && event.flow_flags.has(FlowFlags::REPLY)
+}
+
+/// The event's connection, in its client's direction.
 fn seen(event: &Event) -> ObservedFlow {
     let has_flow = event.flags.has(EventFlags::FLOW);
-    let flags = event.flow_flags;
+    let (arrived, translated) = match (has_flow, is_reply(event)) {
+        (false, _) => (event.arrived, event.arrived),
+        (true, false) => (event.arrived, event.translated),
+        (true, true) => (event.translated.reversed(), event.arrived.reversed()),
+    };
     ObservedFlow {
         protocol: event.protocol,
-        arrived: event.arrived,
-        translated: if has_flow {
-            event.translated
-        } else {
-            event.arrived
-        },
-        frontend: (event.flags.has(EventFlags::FRONTEND)).then_some(event.frontend),
-        is_balanced: has_flow && flags.has(FlowFlags::SERVICE) && !flags.has(FlowFlags::REPLY),
+        arrived,
+        translated,
+        frontend: (event.flags.has(EventFlags::FRONTEND) && !is_reply(event))
+            .then_some(event.frontend),
+        is_balanced: has_flow && event.flow_flags.has(FlowFlags::SERVICE),
     }
 }
 
@@ -120,6 +137,7 @@ fn describe(
         verdict: verdict(event),
         reason: DropReason::from_number(event.drop_reason).map(|it| it.label().into()),
         connection: names.connection(&seen(event)),
+        reply: is_reply(event),
         device: device.unwrap_or_else(|| format!("if{}", event.device.0)),
         policy: asked
             .map(|(direction, verdict)| names.decision(*direction, verdict))

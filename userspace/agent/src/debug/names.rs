@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use fairlead_abi::{
-    Address, FrontendKey, Origin, PolicyVerdict, Port, Protocol, RuleAction, RuleListId, Tuple, V6,
+    Addr, Address, FrontendKey, Origin, PolicyVerdict, Port, Protocol, RuleAction, RuleListId,
+    Scope, Tuple, V4, V6,
 };
 use fairlead_api::{Connection, FlowEndpoint, PolicyDecision};
 use fairlead_model::objects::{Direction, Name, Node, ObjectKey};
@@ -153,7 +154,7 @@ impl Names {
             protocol: protocol_label(seen.protocol),
             source: endpoint(arrived.source, arrived.source_port),
             destination: endpoint(arrived.destination, arrived.destination_port),
-            service: (seen.frontend.and_then(|it| self.service(&it))).map(ToString::to_string),
+            service: (seen.frontends().find_map(|it| self.service(&it))).map(ToString::to_string),
             backend,
             snat: (translated.source != arrived.source).then(|| translated.source.ip()),
         }
@@ -183,7 +184,31 @@ impl ObservedFlow {
     pub fn add_names_to(&self, wanted: &mut NameQuery) {
         wanted.tuple(&self.arrived);
         wanted.tuple(&self.translated);
-        wanted.frontends.extend(self.frontend);
+        wanted.frontends.extend(self.frontends());
+    }
+
+    /// Its frontend or, since a flow does not record that, those that it may have matched.
+    pub fn frontends(&self) -> impl Iterator<Item = FrontendKey> {
+        let (original, port) = (self.arrived.destination, self.arrived.destination_port);
+        let any = match original.ip() {
+            IpAddr::V4(_) => Addr::<V4>::UNSPECIFIED.widen(),
+            IpAddr::V6(_) => Addr::<V6>::UNSPECIFIED,
+        };
+        let candidates = [
+            (original, Scope::ADDRESS),
+            (any, Scope::NODE_PORT),
+            (any, Scope::HOST_PORT),
+            (original, Scope::REMOTE_HOST_PORT),
+            (original, Scope::EXTERNAL_IP),
+        ]
+        .map(|(address, scope)| FrontendKey {
+            address,
+            port,
+            protocol: self.protocol,
+            scope,
+        });
+        let is_unknown = self.is_balanced && self.frontend.is_none();
+        (self.frontend.into_iter()).chain(candidates.into_iter().filter(move |_| is_unknown))
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, bail, ensure};
 use fairlead_abi::Protocol;
-use fairlead_api::{Destination, ExplainRequest, ObjectName, Source, Transport};
+use fairlead_api::{Destination, ExplainRequest, Filter, ObjectName, Source, Transport};
 use fairlead_kernel::tracer::Connection;
 use fairlead_model::objects::ObjectKey;
 
@@ -48,6 +48,25 @@ impl Debugger {
                 Transport::Sctp => Protocol::SCTP,
             },
         })
+    }
+
+    /// What a filter names that this node does not know.
+    pub(super) async fn unknown_names(&self, filter: &Filter) -> Vec<anyhow::Error> {
+        let parse = |text: &Option<String>| {
+            let (namespace, name) = text.as_ref()?.split_once('/')?;
+            Some(ObjectName {
+                namespace: namespace.into(),
+                name: name.into(),
+            })
+        };
+        let mut errors = Vec::new();
+        if let Some(name) = parse(&filter.pod) {
+            errors.extend(self.pod_addresses(&name).await.err());
+        }
+        if let Some(name) = parse(&filter.service) {
+            errors.extend(self.cluster_ips(&name).await.err());
+        }
+        errors
     }
 
     async fn pod_addresses(&self, name: &ObjectName) -> Result<Vec<IpAddr>> {

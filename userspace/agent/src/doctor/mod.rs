@@ -9,6 +9,7 @@ mod target;
 mod upgrade;
 mod xdp;
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -45,7 +46,7 @@ pub fn run_checks(target: &Target) -> Vec<Finding> {
         ("upgrade", &|| {
             upgrade::changed_defaults(target, status, is_proxy)
         }),
-        ("agent", &|| Ok(agent(&answer))),
+        ("agent", &|| Ok(agent(target, &answer))),
     ];
     let run = |(check, run): (_, &dyn Fn() -> Result<Outcome>)| {
         let Outcome(result, detail, remedy) = run().unwrap_or_else(|error| {
@@ -117,8 +118,7 @@ fn bpffs(Target { bpffs, .. }: &Target) -> Outcome {
             "run `mount -t bpf bpf /sys/fs/bpf` on the node",
         );
     }
-    let holds_maps = (Pins::at(bpffs).maps().parent()).is_some_and(|formats| formats.exists());
-    match holds_maps.then(|| Maps::open_pinned(bpffs)) {
+    match holds_maps(bpffs).then(|| Maps::open_pinned(bpffs)) {
         None => ok(format!("{shown} is on a BPF file system")),
         Some(Ok(_)) => ok(format!("{shown} holds maps that this build can adopt")),
         Some(Err(fairlead_kernel::Error::NotMigrated(_))) => ok(format!(
@@ -126,6 +126,10 @@ fn bpffs(Target { bpffs, .. }: &Target) -> Outcome {
         )),
         Some(Err(error)) => failed("the pinned maps cannot be adopted", error),
     }
+}
+
+fn holds_maps(bpffs: &Path) -> bool {
+    (Pins::at(bpffs).maps().parent()).is_some_and(Path::exists)
 }
 
 fn api_server(target: &Target, status: Option<&Status>) -> Result<Outcome> {
@@ -171,9 +175,13 @@ fn api_server(target: &Target, status: Option<&Status>) -> Result<Outcome> {
     })
 }
 
-fn agent(answer: &Result<Status, ClientError>) -> Outcome {
+fn agent(target: &Target, answer: &Result<Status, ClientError>) -> Outcome {
     const REMEDY: &str = "see `fairlead status` and the agent's log";
     match answer {
+        Err(ClientError::Down(_)) if holds_maps(&target.bpffs) => failed(
+            "not running, so this node follows no changes and starts no pods",
+            "start it, name its directory with --state-dir, or remove Fairlead with `fairlead cleanup`",
+        ),
         Err(ClientError::Down(_)) => warning(
             "not running",
             "start it, or name its directory with --state-dir",

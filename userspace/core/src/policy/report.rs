@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::net::IpAddr;
 
-use fairlead_model::objects::{ObjectKey, Policy};
+use fairlead_model::objects::{Kind, Namespace, ObjectKey, Policy};
 use fairlead_model::policy::{
     MAX_NAMESPACE_PEERS, MAX_NAMESPACE_RULES, MAX_PAIRS, Policies, Reason,
 };
@@ -12,6 +12,8 @@ use fairlead_model::policy::{
 use crate::change::{Event, Outbox, Report};
 
 const MAX_NAMED: usize = 20;
+/// An annotation may be far longer than an Event's message.
+const MAX_QUOTED: usize = 63;
 
 pub struct Reporter {
     node: String,
@@ -33,6 +35,25 @@ impl Reporter {
             tracing::warn!("{}: {}", new.id, fault.message);
             out.report(event(new, fault.reason, fault.message.clone()));
         }
+    }
+
+    pub fn namespace_changed(old: Option<&Namespace>, new: &Namespace, out: &mut Outbox) {
+        let known = old.and_then(|old| old.unknown_mode.as_ref());
+        let Some(mode) = new.unknown_mode.as_ref().filter(|it| Some(*it) != known) else {
+            return;
+        };
+        let message = format!(
+            "ignoring the fairlead.io/policy-mode {mode:?}: write audit or enforce, in lower case",
+            mode = String::from_iter(mode.chars().take(MAX_QUOTED))
+        );
+        tracing::warn!("Namespace {}: {message}", new.name);
+        out.report(Report::Event(Event {
+            kind: Kind::Namespace,
+            key: ObjectKey::cluster_scoped(new.name.clone()),
+            uid: new.uid.clone(),
+            reason: "UnknownPolicyMode",
+            message,
+        }));
     }
 
     /// Reports the outcome of a write. `faults` has the error for each pod address that failed.

@@ -49,6 +49,9 @@ impl PolicyState {
         if let (old, Some(new)) = delta.both(Object::as_policy) {
             Reporter::policy_changed(old.map(|it| &**it), new, out);
         }
+        if let (old, Some(new)) = delta.both(Object::as_namespace) {
+            Reporter::namespace_changed(old.map(|it| &**it), new, out);
+        }
         match delta.new.clone() {
             Some(object) => self.model.apply(object),
             None => self.model.delete(delta.kind, &delta.key),

@@ -101,6 +101,13 @@ impl Object {
         }
     }
 
+    pub fn as_namespace(&self) -> Option<&Arc<Namespace>> {
+        match self {
+            Self::Namespace(namespace) => Some(namespace),
+            _ => None,
+        }
+    }
+
     pub fn as_policy(&self) -> Option<&Arc<Policy>> {
         match self {
             Self::Policy(object) => Some(object),

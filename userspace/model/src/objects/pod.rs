@@ -243,6 +243,9 @@ pub struct Namespace {
     pub labels: LabelSet,
     /// What its NetworkPolicies deny is reported and let through.
     pub audit: bool,
+    /// A policy mode that is neither `audit` nor `enforce`.
+    pub unknown_mode: Option<Box<str>>,
+    pub uid: Option<Box<str>>,
 }
 
 impl Namespace {
@@ -253,6 +256,8 @@ impl Namespace {
             name,
             labels,
             audit: false,
+            unknown_mode: None,
+            uid: None,
         }
     }
 }
@@ -270,6 +275,10 @@ impl From<WireNamespace> for Namespace {
         ];
         Self {
             audit: modes.contains(&Some("audit")),
+            unknown_mode: (modes.into_iter().flatten())
+                .find(|mode| !matches!(*mode, "audit" | "enforce"))
+                .map(Into::into),
+            uid: metadata.uid,
             labels: metadata.labels.with(NAMESPACE_NAME, &metadata.name),
             name: metadata.name,
         }

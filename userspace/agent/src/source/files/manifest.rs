@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fairlead_model::objects::{Kind, Object, ObjectKey};
+use serde_path_to_error::{Deserializer, Track};
 
 use crate::documents::{self, Document, ParseError};
 
@@ -57,8 +58,12 @@ impl Manifest {
 
     fn add(&mut self, id: &Identity, document: &Document, previous: &Self) -> Result<(), String> {
         let (kind, key) = id;
-        let new = Object::decode(*kind, &document.value)
-            .map_err(|error| format!("{kind} {key}: {error}"))?;
+        let mut track = Track::new();
+        let decoded = Object::decode(*kind, Deserializer::new(&document.value, &mut track));
+        let new = decoded.map_err(|error| match track.path() {
+            path if path.iter().len() == 0 => format!("{kind} {key}: {error}"),
+            path => format!("{kind} {key}: {path}: {error}"),
+        })?;
         // An unchanged object goes on sharing its memory with the reconcile loop.
         let unchanged = previous.objects.get(id).filter(|old| **old == new);
         let object = unchanged.cloned().unwrap_or(new);

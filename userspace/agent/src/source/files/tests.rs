@@ -162,12 +162,12 @@ fn a_bad_document_keeps_its_last_good_state_even_over_a_restart() {
     fixture.restart();
     assert_eq!(fixture.pass(500), ["a:22 b:1 c:1"]);
 
-    fixture.write("f.yaml", service("a", 3) + &service("b", "http"));
+    fixture.write("f.yaml", service("a", 3) + &service("b", "'80'"));
     assert_eq!(fixture.pass(500), ["a:3 b:1"]);
     assert!(
         fixture
             .problems()
-            .starts_with("f.yaml:7: Service default/b: invalid type")
+            .starts_with("f.yaml:7: Service default/b: spec.ports[0].port: invalid type")
     );
 
     fixture.write("f.yaml", service("a", 4));
