@@ -17,7 +17,7 @@ use crate::addresses::{comma_separated, nth, service_range};
 use crate::wait::within;
 use crate::{Builder, Daemon, Family, Host, deadline, programs};
 
-const PORT: u16 = 6443;
+pub(crate) const PORT: u16 = 6443;
 
 pub struct ControlPlane {
     router: Host,

@@ -35,11 +35,7 @@ impl Node {
     /// Every count, flow and affinity that a new connection could add.
     fn side_effects(&self) -> HashSet<String> {
         let maps = self.maps();
-        let counters = [
-            Counter::FlowsCreated,
-            Counter::PolicyAllowed,
-            Counter::PolicyAudited,
-        ];
+        let counters = [Counter::PolicyAllowed, Counter::PolicyAudited];
         let mut side_effects =
             HashSet::from(counters.map(|it| format!("{it:?} {:?}", maps.counter(it))));
         side_effects.extend(
@@ -48,7 +44,10 @@ impl Node {
                 .map(|&it| format!("{it:?} {:?}", maps.drops(it))),
         );
         side_effects.extend(maps.affinity.entries().map(|entry| format!("{entry:?}")));
-        let flows = crate::SeenFlow::all(&maps).into_iter();
+        // The agent connects to the API server whenever it likes.
+        let mut flows = crate::SeenFlow::all(&maps);
+        flows.retain(|it| it.original.1.port() != crate::control_plane::PORT);
+        let flows = flows.into_iter();
         side_effects.extend(flows.map(|it| format!("{:?} {:?}", it.protocol, it.original)));
         side_effects
     }
