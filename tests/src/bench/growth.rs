@@ -108,7 +108,13 @@ impl Cluster {
         assert_eq!(routes.lines().count(), self.nodes as usize);
         let status: Status =
             serde_json::from_str(&node.fairlead(&["status", "-o", "json"])).expect("a status");
-        assert_eq!(status.problems, [""; 0]);
+        // The other nodes do not exist, which the agent notices after ten seconds.
+        let is_expected = |it: &String| it.starts_with("probes: cannot reach");
+        assert!(
+            status.problems.iter().all(is_expected),
+            "{:?}",
+            status.problems
+        );
 
         let all: HashSet<_> = large_endpoints(self.services, self.nodes).collect();
         let mut unseen = all.clone();
