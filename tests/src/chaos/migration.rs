@@ -1,6 +1,7 @@
 //! Upgrades a node from an earlier release's real binaries, under load, and goes back.
 
 use std::fs;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Command;
 use std::thread::sleep;
@@ -134,12 +135,16 @@ fn without_enough_memory(testbed: &Testbed) {
             .filter_map(|(name, value)| Some((name, value?))),
     );
     node.agent.start(shell);
-    assert!(!node.agent.wait_for_exit().success());
-    node.agent.wait_for_log("was not migrated");
+    // The kernel either refuses the memory, or kills the agent before it can say so and tidy up.
+    let status = node.agent.wait_for_exit();
+    if status.signal() != Some(libc::SIGKILL) {
+        assert!(!status.success());
+        node.agent.wait_for_log("was not migrated");
+        assert!(!node.enter(|| node.bpffs().join("migration").exists()));
+    }
     assert_eq!(hooks_programs(node), hooks);
     let formats = node.enter(|| fs::read_dir(node.bpffs().join("maps")).map(Iterator::count));
     assert_eq!(formats.expect("listing the formats"), 1);
-    assert!(!node.enter(|| node.bpffs().join("migration").exists()));
 }
 
 fn drain_and_go_back(testbed: Testbed, extras: Extras, earlier: &Path) {
