@@ -44,11 +44,14 @@ impl Node {
                 .map(|&it| format!("{it:?} {:?}", maps.drops(it))),
         );
         side_effects.extend(maps.affinity.entries().map(|entry| format!("{entry:?}")));
-        // The agent connects to the API server whenever it likes.
-        let mut flows = crate::SeenFlow::all(&maps);
-        flows.retain(|it| it.original.1.port() != crate::control_plane::PORT);
-        let flows = flows.into_iter();
-        side_effects.extend(flows.map(|it| format!("{:?} {:?}", it.protocol, it.original)));
+        // The agent connects to the API server whenever it likes, so those flows do not count.
+        let (to_api_server, others): (Vec<_>, Vec<_>) = (crate::SeenFlow::all(&maps).into_iter())
+            .partition(|it| it.original.1.port() == crate::control_plane::PORT);
+        let created = self.counter(Counter::FlowsCreated);
+        let created = created.wrapping_sub(to_api_server.len() as u64);
+        side_effects.insert(format!("FlowsCreated {created}"));
+        side_effects
+            .extend((others.iter()).map(|it| format!("{:?} {:?}", it.protocol, it.original)));
         side_effects
     }
 }
