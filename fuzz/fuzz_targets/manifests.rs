@@ -3,18 +3,11 @@
 #![no_main]
 #![allow(dead_code)]
 
-#[path = "../../userspace/agent/src"]
-mod agent {
-    pub mod documents;
-}
-
 #[path = "../../userspace/agent/src/source/files"]
 mod files {
     mod manifest;
     pub mod properties;
 }
-
-use agent::documents;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     files::properties::check(input);

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 
+use anyhow::Context;
 use fairlead_abi::{Counter, DropReason};
 use fairlead_api::{
     Client, Destination, ExplainRequest, Explanation, Request, Response, Source, Transport,
@@ -11,20 +12,24 @@ use fairlead_api::{
 
 use crate::{Lab, Node, Protocol, deadline, eventually};
 
+fn request(from: Option<IpAddr>, protocol: Protocol, to: SocketAddr) -> ExplainRequest {
+    let protocol = match protocol {
+        Protocol::Tcp => Transport::Tcp,
+        Protocol::Udp => Transport::Udp,
+    };
+    let from = from.map_or(Source::Node, Source::Address);
+    ExplainRequest::new(from, Destination::Address(to.ip()), to.port(), protocol)
+}
+
 impl Node {
     /// With no source, from the node itself.
     #[track_caller]
     pub fn explain(&self, from: Option<IpAddr>, protocol: Protocol, to: SocketAddr) -> Explanation {
-        let question = ExplainRequest {
-            from: from.map_or(Source::Node, Source::Address),
-            to: Destination::Address(to.ip()),
-            port: to.port(),
-            protocol: match protocol {
-                Protocol::Tcp => Transport::Tcp,
-                Protocol::Udp => Transport::Udp,
-            },
-            ipv6: None,
-        };
+        self.ask_to_explain(request(from, protocol, to))
+    }
+
+    #[track_caller]
+    fn ask_to_explain(&self, question: ExplainRequest) -> Explanation {
         let agent = Client::new(socket_path(&self.state_dir())).with_timeout(4 * deadline());
         match agent.call(&Request::Explain(question.clone())) {
             Ok(Response::Explanation(explanation)) => *explanation,
@@ -57,6 +62,26 @@ impl Node {
 }
 
 impl Lab {
+    /// What `kubectl fairlead explain` says, with the agents' sockets in place of `exec`.
+    #[track_caller]
+    pub fn explain(
+        &self,
+        first: &Node,
+        from: Option<IpAddr>,
+        protocol: Protocol,
+        to: SocketAddr,
+    ) -> Explanation {
+        let ask = async |name: &str, request| {
+            let node = self.nodes().iter().find(|it| it.name() == name);
+            Ok(node
+                .context("there is no such node")?
+                .ask_to_explain(request))
+        };
+        let whole =
+            kubectl_fairlead::explain::follow(&ask, first.name(), request(from, protocol, to));
+        futures::executor::block_on(whole).expect("asking the first node")
+    }
+
     /// Panics unless `work` can run without adding to any node's flows and counters. Real
     /// packets may still be in flight, so it gets more than one try.
     #[track_caller]

@@ -52,6 +52,11 @@ impl<const N: usize> Addr<N> {
 }
 
 impl Address {
+    #[inline(always)]
+    pub const fn is_ipv4(&self) -> bool {
+        self.0[0] | self.0[1] | (self.0[2] ^ V4_MAPPED) == 0
+    }
+
     pub const fn new(ip: IpAddr) -> Self {
         let bits = match ip {
             IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),

@@ -45,6 +45,8 @@ slots! {
         FragmentsReleased = 12, "fragments_released";
         /// On `PREEMPT_RT`, a run found too many others under way on its CPU. TC drops that packet.
         ScratchExhausted = 13, "scratch_exhausted";
+        /// New connections and dropped packets for which the history's maps had no room.
+        HistoryLost = 14, "history_lost";
     }
 }
 

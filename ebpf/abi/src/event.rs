@@ -20,6 +20,10 @@ flags! {
         FLOW = 2,
         /// The packet opened that flow, and `exit_device` is its next hop.
         OPENED = 3,
+        /// The flow leads to one of the node's pods.
+        TO_POD = 4,
+        /// Another node selected the backend, for direct server return.
+        DSR_DECAPSULATED = 5,
     }
 }
 

@@ -35,6 +35,15 @@ pub struct Tuple<const N: usize> {
 family_pod!(Tuple, |n| 8 * n + 4);
 
 impl<const N: usize> Tuple<N> {
+    pub const fn widen(&self) -> Tuple<V6> {
+        Tuple {
+            source: self.source.widen(),
+            destination: self.destination.widen(),
+            source_port: self.source_port,
+            destination_port: self.destination_port,
+        }
+    }
+
     #[inline(always)]
     #[must_use]
     pub const fn reversed(&self) -> Self {

@@ -15,6 +15,7 @@ mod flow;
 pub mod flow_table;
 mod fragment;
 mod generation;
+mod history;
 pub mod maps;
 mod newtype;
 mod next_hop;
@@ -23,6 +24,7 @@ mod policy;
 pub mod prerouting;
 pub mod probe;
 mod service;
+mod socket_query;
 
 pub use address::{Addr, Address, Mac, Port, Protocol, V4, V6};
 pub use counter::{Counter, DropReason};
@@ -34,6 +36,7 @@ pub use flow::{
 pub use flow_table::{Bucket, FlowTableHeader};
 pub use fragment::{Fragment, FragmentKey, PARKED_BYTES, ParkedFragment, ParkedKey};
 pub use generation::{Generation, Subject};
+pub use history::{HistoryCount, HistoryEpoch, HistoryFlags, HistoryKey};
 pub use next_hop::{NEXT_HOP_SLOTS, NextHop, NextHopId};
 pub use node::{
     DIRECT_RETURN_VNI, Device, DeviceFlags, FamilyAddresses, HANDLED_MARK, IfIndex,
@@ -48,6 +51,7 @@ pub use service::{
     FlowEpoch, Frontend, FrontendFlags, FrontendKey, Member, MemberFlags, MemberKey, Scope,
     ServicePortId, SourceRangeKey,
 };
+pub use socket_query::SocketQuery;
 
 /// The version of the layouts in this crate.
 pub const FORMAT_VERSION: u32 = 2;

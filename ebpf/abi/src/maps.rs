@@ -99,6 +99,14 @@ macro_rules! with_maps {
                 /// microseconds, but an LRU sets 128 aside for each CPU.
                 ACCEPTED Accepted accepted: LruHash<ProbeKey, u32>,
                     Fixed(1 << 15), Programs, Unreported => Table;
+                /// New connections and drops since the agent last took them.
+                HISTORY History history: Hash<HistoryKey, HistoryCount>,
+                    Fixed(12_288), Programs, Unreported => Table;
+                /// Those of them that have an end outside the cluster.
+                OUTSIDE_HISTORY OutsideHistory outside_history: Hash<HistoryKey, HistoryCount>,
+                    Fixed(1 << 12), Programs, Unreported => Table;
+                HISTORY_EPOCH HistoryEpoch history_epoch: Array<u32, HistoryEpoch>,
+                    Fixed(1), Agent, Unreported => Table;
                 /// Indexed by `Counter`.
                 COUNTERS Counters counters: PerCpuArray<u32, u64>,
                     Fixed(64), Programs, Unreported => Table;
@@ -360,6 +368,8 @@ pub mod programs {
     /// run cannot be interrupted by a signal, so it never leaves a table half changed.
     pub const REMOVE_FLOW: &str = "remove_flow";
     pub const MOVE_FLOW: &str = "move_flow";
+    /// The agent runs it on a [`SocketQuery`](crate::SocketQuery).
+    pub const FIND_SOCKET: &str = "find_socket";
 
     pub const TC: &[&str] = &[
         FROM_POD,

@@ -171,7 +171,7 @@ fn finish<const N: usize, P: Packet, T: Tables>(
     let Outcome::Drop(reason) = outcome else {
         forward::count::<P, T>(tables, work.entry.flow.exit, outcome);
         if work.has(WorkFlags::CREATED_FLOW) || work.policy.is_audited() {
-            report::publish(packet, tables, work, outcome);
+            report::prepare(packet, work, 0);
         }
         return outcome;
     };
@@ -182,7 +182,7 @@ fn finish<const N: usize, P: Packet, T: Tables>(
     work.reject.drop_reason = reason as u8;
     work.reject.mtu = work.entry.flow.next_hop.mtu as u16;
     tables::increment(tables, DROPS, reason as u8);
-    report::publish(packet, tables, work, outcome);
+    report::prepare(packet, work, reason as u8);
     T::barrier(work);
     if P::HOOK != Hook::Xdp
         && work.reject.is_due()

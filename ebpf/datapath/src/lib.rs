@@ -28,6 +28,7 @@ pub mod flow_table;
 mod generation;
 mod hash;
 mod headers;
+mod history;
 mod next_hop_table;
 mod parse;
 mod pod_routes;
@@ -75,7 +76,7 @@ pub use packet::{
     ChecksumChange, Hook, Neighbour, Packet, PacketType, Redirect, Requeued, RouteQuery, Routed,
     Sum, Window,
 };
-pub use report::log;
+pub use report::send as report;
 pub use tables::{Insert, Table, TableId, Tables};
 pub use words::Words;
-pub use work::Scratch;
+pub use work::{Report, Scratch};

@@ -1,57 +1,39 @@
-//! Sends the agent an event for each new flow and each drop, while it listens.
+//! Tells the agent of each new flow and each drop: as a count, and as an event while it listens.
 
-use fairlead_abi::{Counter, EventFlags, Tuple, V6};
+use fairlead_abi::{Counter, EventFlags, Side, Tuple, V6};
 
-use crate::outcome::Outcome;
 use crate::packet::Packet;
 use crate::tables::{LISTENER, Tables};
-use crate::work::{Scratch, Work, WorkFlags};
+use crate::work::{Report, Work, WorkFlags};
 
+/// This comes after the run, so that the verifier follows it once and not for every way that a
+/// packet can end.
 #[inline(always)]
-pub fn publish<const N: usize, P: Packet, T: Tables>(
-    packet: &mut P,
-    tables: &mut T,
-    work: &mut Work<N>,
-    outcome: Outcome,
-) {
-    let drop_reason = match outcome {
-        Outcome::Drop(reason) => reason as u8,
-        _ => 0,
-    };
-    let listening = tables
-        .get(LISTENER, &0)
-        .is_some_and(|until| *until > work.now);
-    if listening || tables.is_logging() {
-        describe(packet, work, drop_reason);
-        work.report.awaits_log = 1;
-    }
-    if listening && !tables.publish(&work.report.event) {
+pub fn send<T: Tables>(tables: &mut T, report: &mut Report) {
+    report.history.count(tables, &report.event, report.now);
+    let is_listening = (tables.get(LISTENER, &0)).is_some_and(|until| *until > report.now);
+    if is_listening && !tables.publish(&report.event) {
         tables.count(Counter::EventsLost);
     }
 }
 
-/// Logs the run's event, if it had one. This comes after the run, so that the verifier follows the
-/// log statements once and not for every way that a packet can end.
 #[inline(never)]
-pub fn log<T: Tables>(tables: &mut T, scratch: &mut Scratch) {
-    if core::mem::take(&mut scratch.v4.report.awaits_log) != 0 {
-        tables.log(&scratch.v4.report.event);
-    } else if core::mem::take(&mut scratch.v6.report.awaits_log) != 0 {
-        tables.log(&scratch.v6.report.event);
-    }
-}
-
-#[inline(never)]
-fn describe<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>, drop_reason: u8) {
+pub fn prepare<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>, drop_reason: u8) {
+    (work.report.is_due, work.report.now) = (1, work.now);
     let (event, key, flow) = (&mut work.report.event, &work.headers.key, &work.entry.flow);
-    event.flags = EventFlags::NONE
-        .with(
-            EventFlags::FRONTEND,
-            work.flags.has(WorkFlags::HAS_FRONTEND),
-        )
-        .with(EventFlags::CHOICE, work.flags.has(WorkFlags::HAS_CHOICE))
-        .with(EventFlags::FLOW, work.flags.has(WorkFlags::HAS_FLOW))
-        .with(EventFlags::OPENED, work.flags.has(WorkFlags::CREATED_FLOW));
+    // Without branches, which the verifier would follow one by one for each caller.
+    let copy = |from: WorkFlags, to: EventFlags| {
+        let bit = work.flags.0 >> from.0.trailing_zeros() & 1;
+        EventFlags((bit as u8) << to.0.trailing_zeros())
+    };
+    event.flags = copy(WorkFlags::HAS_FRONTEND, EventFlags::FRONTEND)
+        | copy(WorkFlags::HAS_CHOICE, EventFlags::CHOICE)
+        | copy(WorkFlags::HAS_FLOW, EventFlags::FLOW)
+        | copy(WorkFlags::CREATED_FLOW, EventFlags::OPENED)
+        | copy(WorkFlags::DSR_DECAPSULATED, EventFlags::DSR_DECAPSULATED);
+    if event.flags.has(EventFlags::FLOW) && flow.reverse_side == Side::POD {
+        event.flags = event.flags | EventFlags::TO_POD;
+    }
     event.service_port = work.service.frontend.service_port;
     widen(&key.tuple, &mut event.arrived);
     widen(&flow.translated, &mut event.translated);
@@ -62,7 +44,7 @@ fn describe<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>, drop_
     event.device = packet.device();
     event.exit_device = flow.next_hop.device;
     event.protocol = key.protocol;
-    event.side = key.side;
+    event.side = P::HOOK.side();
     event.exit = flow.exit;
     event.flow_flags = flow.flags;
     event.client = work.service.client;

@@ -51,6 +51,11 @@ pub trait Tables {
     /// A compiler barrier: later reads of the value come from memory, and not from a register.
     #[inline(always)]
     fn barrier<V>(_: &mut V) {}
+    /// For a count in a map that other CPUs add to as well.
+    #[inline(always)]
+    fn increment(count: &mut u32) {
+        *count = count.wrapping_add(1);
+    }
     fn insert<K: Pod, V: Pod>(
         &mut self,
         table: Table<K, V>,
@@ -67,8 +72,6 @@ pub trait Tables {
     fn repeat(&mut self, times: u32, step: impl FnMut(&mut Self, u32) -> bool);
     /// Sends an event to the agent, if there is room.
     fn publish(&mut self, event: &Event) -> bool;
-    fn is_logging(&self) -> bool;
-    fn log(&mut self, event: &Event);
 
     #[inline(always)]
     fn count(&mut self, counter: Counter) {

@@ -16,6 +16,7 @@ use crate::checksum::Csum;
 use crate::entry::Entry;
 use crate::flow_table::Cursor;
 use crate::headers::{Headers, has_handshake};
+use crate::history::History;
 use crate::outcome::Step;
 use crate::packet::{Neighbour, Packet, RouteQuery};
 use crate::pod_routes::PodRoute;
@@ -170,8 +171,10 @@ pub struct Routes {
 #[repr(C)]
 pub struct Report {
     pub event: Event,
-    /// Non-zero while `event` is yet to be logged.
-    pub awaits_log: u8,
+    pub(crate) history: History,
+    pub(crate) now: Tick,
+    /// Non-zero while `event` is yet to be sent.
+    pub(crate) is_due: u32,
 }
 
 #[derive(Clone, Copy, Zeroable)]
@@ -284,4 +287,15 @@ impl<const N: usize> Work<N> {
 pub struct Scratch {
     pub(crate) v4: Work<V4>,
     pub(crate) v6: Work<V6>,
+}
+
+impl Scratch {
+    /// What the last run has to report, once.
+    #[inline(always)]
+    pub fn take_report(&mut self) -> Option<&mut Report> {
+        if core::mem::take(&mut self.v4.report.is_due) != 0 {
+            return Some(&mut self.v4.report);
+        }
+        (core::mem::take(&mut self.v6.report.is_due) != 0).then_some(&mut self.v6.report)
+    }
 }

@@ -23,7 +23,7 @@ mod xdp;
 use aya_ebpf::bindings::{TC_ACT_OK, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
-use fairlead_datapath::{Hook, Outcome, Packet, Sum, fast_path, slow_path};
+use fairlead_datapath::{Hook, Outcome, Packet, Report, Sum, fast_path, slow_path};
 
 use crate::skb::{Skb, TcHook};
 use crate::xdp::Frame;
@@ -37,11 +37,32 @@ fn run(packet: &mut impl Packet) -> Option<Outcome> {
     }
     let slot = scratch::take()?;
     let outcome = slow_path(packet, &mut maps::Maps, &mut slot.scratch);
-    if log::is_on() {
-        fairlead_datapath::log(&mut maps::Maps, &mut slot.scratch);
+    if let Some(report) = slot.scratch.take_report() {
+        let result = send_report(report);
+        // SAFETY: it is empty. It keeps the compiler from dropping the function's result.
+        unsafe {
+            core::arch::asm!("/* {0} */", in(reg) u64::from(result), options(nomem, nostack))
+        };
     }
     scratch::release(slot);
     Some(outcome)
+}
+
+/// A global function, which the verifier checks once.
+// SAFETY: nothing else has the name.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn send_report(report: *mut Report) -> u32 {
+    // SAFETY: the only caller passes a reference. The verifier cannot know that.
+    let Some(report) = (unsafe { report.as_mut() }) else {
+        return 0;
+    };
+    fairlead_datapath::report(&mut maps::Maps, report);
+    if log::is_on() {
+        log::event(&report.event);
+    }
+    // The verifier wants a result in the register, which a constant one need not leave there.
+    report.event.drop_reason.into()
 }
 
 macro_rules! tc_programs {

@@ -12,7 +12,7 @@ use fairlead_abi::maps::Size::*;
 use fairlead_abi::prerouting::ProbeKey;
 use fairlead_abi::*;
 use fairlead_datapath::flow_table::FlowStore;
-use fairlead_datapath::{Insert, Table, TableId, Tables};
+use fairlead_datapath::{Insert, Table, TableId, Tables, Words};
 
 use crate::flow_table::{self, Arrays, Flows};
 use crate::words::MapWords;
@@ -185,6 +185,11 @@ impl Tables for Maps {
     }
 
     #[inline(always)]
+    fn increment(count: &mut u32) {
+        MapWords::new(count).map(|count| count.add(0, 1));
+    }
+
+    #[inline(always)]
     fn insert<K: Pod, V: Pod>(
         &mut self,
         table: Table<K, V>,
@@ -223,16 +228,6 @@ impl Tables for Maps {
     #[inline(always)]
     fn publish(&mut self, event: &Event) -> bool {
         events.output(event, 0).is_ok()
-    }
-
-    #[inline(always)]
-    fn is_logging(&self) -> bool {
-        crate::log::is_on()
-    }
-
-    #[inline(always)]
-    fn log(&mut self, event: &Event) {
-        crate::log::event(event);
     }
 }
 

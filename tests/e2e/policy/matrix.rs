@@ -16,8 +16,6 @@ use super::reference::{Question, World};
 
 const OTHER_PORT: u16 = 8081;
 const HOST_PORT: u16 = 9000;
-/// Each case asks `explain` about another share of the probes.
-const EXPLAINED_ONE_IN: usize = 7;
 /// Each with its node, and the TCP port that it calls `main`.
 const PODS: [(&str, usize, u16); 6] = [
     ("red/web", 0, POD_PORT),
@@ -105,7 +103,7 @@ fn every_case_has_the_reachability_that_the_reference_gives() {
     publish(&lab, &base);
     let probes = plan(&lab, &peers, &pods);
     let cases: Vec<Case> = serde_saphyr::from_str(include_str!("cases.yaml")).unwrap();
-    for (number, case) in cases.into_iter().enumerate() {
+    for case in cases {
         let mut world = base.clone();
         case.objects
             .into_iter()
@@ -145,8 +143,7 @@ fn every_case_has_the_reachability_that_the_reference_gives() {
             wrong.len()
         );
         lab.without_side_effects(|| {
-            let sample = probes.iter().zip(&expected).skip(number % EXPLAINED_ONE_IN);
-            for (probe, &allowed) in sample.step_by(EXPLAINED_ONE_IN) {
+            for (probe, &allowed) in probes.iter().zip(&expected) {
                 probe.check_explanation(&lab, allowed, &case.name);
             }
         });
@@ -302,23 +299,26 @@ impl Probe<'_> {
                 && (is_own_node || allows("ingress", self.source, self.target)))
     }
 
-    /// Asks the first node on the path, which runs its own programs and models the server's.
+    /// Asks the first node on the path, and each that it sends the packet on to.
     fn check_explanation(&self, lab: &Lab, allowed: bool, case: &str) {
         let own = self.client.host.ip(Family::of(self.target.ip()));
         let is_node = !self.client.is_pod && self.client.node.is_some();
         let is_direct = self.destination == self.target;
         let entry = if is_direct { self.server.node } else { Some(0) };
         let first = lab.node(self.client.node.or(entry).unwrap_or(0));
-        let mut explanation =
-            first.explain((!is_node).then_some(own), self.protocol, self.destination);
-        if !is_direct && explanation.frontend.is_none() && explanation.verdict == Verdict::Forward {
-            let source = explanation.paths[0]
-                .snat
-                .unwrap_or(explanation.source.address);
-            explanation = lab
-                .node(0)
-                .explain(Some(source), self.protocol, self.destination);
-        }
+        let explanation = lab.explain(
+            first,
+            (!is_node).then_some(own),
+            self.protocol,
+            self.destination,
+        );
+        let path = &explanation.paths[0];
+        assert!(path.policy.iter().all(|it| !it.modelled));
+        assert_eq!(
+            path.listening == Some(true),
+            allowed && self.server.node.is_some(),
+            "{explanation:#?}"
+        );
         let verdict = if allowed {
             Verdict::Forward
         } else {

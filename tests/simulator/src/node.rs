@@ -84,6 +84,7 @@ impl Node {
             ..Device::zeroed()
         };
         node.memory.put(TableId::Settings, 0_u32, settings);
+        (node.memory).put(TableId::HistoryEpoch, 0_u32, HistoryEpoch::OFF.next());
         node.memory.put(TableId::Devices, UPLINK, uplink);
         for ipv6 in [false, true] {
             node.add_addresses(ipv6);
@@ -200,5 +201,9 @@ impl Node {
 }
 
 fn process(packet: &mut impl Packet, memory: &mut Memory, scratch: &mut Scratch) -> Outcome {
-    fast_path(packet, memory).unwrap_or_else(|| slow_path(packet, memory, scratch))
+    let outcome = fast_path(packet, memory).unwrap_or_else(|| slow_path(packet, memory, scratch));
+    if let Some(report) = scratch.take_report() {
+        fairlead_datapath::report(memory, report);
+    }
+    outcome
 }

@@ -129,10 +129,4 @@ impl Tables for Memory {
     fn publish(&mut self, _: &Event) -> bool {
         true
     }
-
-    fn is_logging(&self) -> bool {
-        false
-    }
-
-    fn log(&mut self, _: &Event) {}
 }

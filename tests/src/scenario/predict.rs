@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
-use fairlead_api::{ExitKind, Verdict};
+use fairlead_api::{PacketPath, Verdict};
 
 use super::cluster::{BALANCER_PORTS, SECOND_PORT};
 use super::{Cluster, Observation, Probe, ProbeResult};
@@ -18,49 +18,28 @@ impl Cluster {
         // The router sends the addresses of Services to the first node.
         let first = own.or(addressed).unwrap_or(&nodes[0]);
         let source = (probe.from != first.name()).then_some(client);
-        let mut seen = BTreeSet::new();
-        self.follow(probe, first, source, probe.to, &mut seen);
-        Observation(seen)
+        let explanation = self.lab().explain(first, source, probe.protocol, probe.to);
+        let result = |path: &PacketPath| match path.verdict {
+            Verdict::Drop => ProbeResult::Drop,
+            Verdict::Reject => ProbeResult::Reject,
+            Verdict::Unknown => ProbeResult::Error("unknown".into()),
+            Verdict::Forward => {
+                let translated = path
+                    .hops
+                    .iter()
+                    .rev()
+                    .find_map(|hop| hop.snat)
+                    .or(path.snat);
+                let source = translated.unwrap_or(explanation.source.address);
+                let target = path.backend_address().unwrap_or(probe.to);
+                self.arrival(probe, source, target, path.listening.is_none())
+            }
+        };
+        Observation(explanation.paths.iter().map(result).collect())
     }
 
     fn holds(&self, node: &Node, ip: IpAddr) -> bool {
         node.ips().contains(&ip) || node.pod_range(Family::of(ip)).contains(&ip)
-    }
-
-    /// Asks each node on the path in turn, as an operator would.
-    fn follow(
-        &self,
-        probe: &Probe,
-        node: &Node,
-        from: Option<IpAddr>,
-        to: SocketAddr,
-        seen: &mut BTreeSet<ProbeResult>,
-    ) {
-        let explanation = node.explain(from, probe.protocol, to);
-        for path in &explanation.paths {
-            let source = path.snat.unwrap_or(explanation.source.address);
-            let target = path.backend_address().unwrap_or(to);
-            let leaves = path
-                .exit
-                .as_ref()
-                .is_some_and(|it| it.kind == ExitKind::Network);
-            let mut others = self
-                .lab()
-                .nodes()
-                .iter()
-                .filter(|it| it.name() != node.name());
-            let next = others.find(|it| leaves && it.ips().contains(&target.ip()));
-            match (path.verdict, next) {
-                (Verdict::Drop, _) => seen.extend([ProbeResult::Drop]),
-                (Verdict::Reject, _) => seen.extend([ProbeResult::Reject]),
-                (Verdict::Forward, Some(next)) => {
-                    self.follow(probe, next, Some(source), target, seen)
-                }
-                (Verdict::Forward, None) => {
-                    seen.extend([self.arrival(probe, source, target, leaves)])
-                }
-            }
-        }
     }
 
     /// What the lab's servers make of a packet that the data plane delivers.
@@ -78,7 +57,8 @@ impl Cluster {
             POD_PORT => host,
             SECOND_PORT if host.starts_with("pod") => format!("{host}:{SECOND_PORT}"),
             port if host == "outside" && BALANCER_PORTS.contains(&port) => format!("{host}:{port}"),
-            _ => return ProbeResult::Reject,
+            _ if left_node => return ProbeResult::Reject,
+            port => return ProbeResult::Error(format!("a socket is said to listen on {port}")),
         };
         ProbeResult::Backend {
             name,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 pub(crate) use configz::{PROXY_MODE, configz};
 
-use crate::documents::disk;
+use crate::disk;
 use crate::health::Health;
 use crate::options::Options;
 

@@ -5,9 +5,11 @@ mod process;
 mod registry;
 mod series;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fairlead_abi::DropReason;
 use fairlead_api::{DatapathStatus, ObjectCounts};
 use fairlead_core::change::{Report, SyncKind};
 use fairlead_model::address::Family;
@@ -20,6 +22,8 @@ use series::{Fairlead, KubeProxy};
 
 /// At most this many faults of other nodes get a series of their own.
 const MAX_PEER_FAULT_SERIES: usize = 100;
+/// The drops of more namespaces are counted under the empty one.
+const MAX_NAMESPACES: usize = 256;
 
 /// A cheap handle on the agent's metrics. One sync serves both IP families, so it is recorded
 /// under each.
@@ -41,6 +45,7 @@ struct State {
     api_server_heard: Option<Instant>,
     peer_faults: Vec<Fault>,
     pings: u64,
+    namespaces_with_drops: HashSet<String>,
 }
 
 impl Default for Metrics {
@@ -134,6 +139,20 @@ impl Metrics {
         for histogram in &self.0.kube_proxy.flow_sweep {
             histogram.observe(took.as_secs_f64());
         }
+    }
+
+    pub fn dropped(&self, namespace: &str, reason: DropReason, packets: u32) {
+        let known = &mut self.0.state.lock().namespaces_with_drops;
+        if known.len() < MAX_NAMESPACES {
+            known.insert(namespace.into());
+        }
+        let namespace = if known.contains(namespace) {
+            namespace
+        } else {
+            ""
+        };
+        let drops = &self.0.fairlead.namespace_drops;
+        (drops.with_label_values(&[namespace, reason.label()])).inc_by(packets.into());
     }
 
     pub fn probes_sent(&self, count: u64) {

@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 
 use crate::debug::Debugger;
 use crate::driver::{self, Driver};
+use crate::history::Recorder;
 use crate::node::datapath::{check_requirements, load_programs, open_datapath};
 use crate::node::prober::ProbeTargets;
 use crate::node::{self, families, monitors};
@@ -98,7 +99,8 @@ async fn serve(options: &Options) -> Result<()> {
     let (sender, inputs) = mpsc::channel(driver::QUEUE);
     let driver = assemble(options, &datapath, &servers, api, sender)?;
     node::sweeps::start(&datapath, queries.clone(), health, metrics);
-    let _ = (servers.debugger).set(Debugger::new(options, &datapath, queries));
+    let history = Recorder::start(options, datapath.maps(), queries.clone(), health, metrics)?;
+    let _ = (servers.debugger).set(Debugger::new(options, &datapath, queries, history));
     tokio::select! {
         outcome = driver.run(updates, inputs, clients) => outcome,
         // It shares this task with the driver, and so stops whenever that blocks.

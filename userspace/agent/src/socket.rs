@@ -122,6 +122,30 @@ impl Server {
                     .send(Response::Explanation(Box::new(explanation)))
                     .await?;
             }
+            Request::Locate(request) => {
+                if let Some(node) = debugger()?.locate(&request).await? {
+                    answer.send(Response::Node(node)).await?;
+                }
+            }
+            Request::ListNodes => {
+                let names = (self.queries)
+                    .core(|core| Vec::from_iter(core.store().nodes().map(|it| it.name.clone())));
+                for name in names.await? {
+                    answer.send(Response::Node(name.to_string())).await?;
+                }
+            }
+            Request::History(request) => debugger()?.history.list(&request, answer).await?,
+            Request::TestPolicy { history, manifests } => {
+                (debugger()?.history)
+                    .test_policy(&history, &manifests, answer)
+                    .await?;
+            }
+            Request::ListWorkloads { namespaces } => {
+                debugger()?
+                    .history
+                    .list_workloads(namespaces, answer)
+                    .await?;
+            }
             Request::Monitor {
                 filter,
                 verdicts,

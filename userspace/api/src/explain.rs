@@ -16,6 +16,52 @@ pub struct ExplainRequest {
     pub protocol: Transport,
     /// Otherwise the destination's first family that the source has too.
     pub ipv6: Option<bool>,
+    /// The client asks each node on the path, so nothing is to be modelled.
+    #[serde(default)]
+    pub is_followed: bool,
+    /// The packet arrives for direct server return.
+    #[serde(default)]
+    pub encapsulation: Option<Encapsulation>,
+}
+
+impl ExplainRequest {
+    pub const fn new(from: Source, to: Destination, port: u16, protocol: Transport) -> Self {
+        Self {
+            from,
+            to,
+            port,
+            protocol,
+            ipv6: None,
+            is_followed: false,
+            encapsulation: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Encapsulation {
+    /// The address of the node that sends it.
+    pub node: IpAddr,
+    pub backend: SocketAddr,
+}
+
+/// The node that a packet goes on to, and what to ask it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NextNode {
+    pub node: String,
+    pub request: ExplainRequest,
+}
+
+/// What a later node does with the packet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Hop {
+    pub node: String,
+    pub snat: Option<IpAddr>,
+    pub hooks: Vec<String>,
+    pub exit: Option<PathExit>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,6 +126,24 @@ pub struct PacketPath {
     pub exit: Option<PathExit>,
     /// None for `forward`.
     pub failure: Option<Failure>,
+    /// Whether a socket takes the connection. None if that was not looked up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listening: Option<bool>,
+    /// The nodes after the first, from `kubectl fairlead`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hops: Vec<Hop>,
+    /// The node that has the rest of the way, and was not asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<NextNode>,
+}
+
+impl Explanation {
+    /// Derives the overall verdict from the paths'.
+    pub fn conclude(&mut self) {
+        let verdicts = || self.paths.iter().map(|path| path.verdict);
+        self.verdict = verdicts().max().unwrap_or(Verdict::Drop);
+        self.mixed = verdicts().min() != verdicts().max();
+    }
 }
 
 impl PacketPath {
@@ -108,7 +172,7 @@ pub enum ExitKind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Failure {
-    /// As in the metrics, or `reply_bypasses_node`.
+    /// As in the metrics, or `reply_bypasses_node` or `not_listening`.
     pub reason: String,
     pub cause: String,
     pub remedy: String,

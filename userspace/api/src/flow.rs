@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "camelCase")]
 pub enum Verdict {
     Forward,
+    /// Only from `explain`: it is up to a node that was not asked.
+    Unknown,
     /// Answered with a reset or an ICMP error.
     Reject,
     Drop,
@@ -18,6 +20,7 @@ impl Verdict {
     pub const fn label(self) -> &'static str {
         match self {
             Self::Forward => "forward",
+            Self::Unknown => "unknown",
             Self::Reject => "reject",
             Self::Drop => "drop",
         }
@@ -79,6 +82,9 @@ pub struct PolicyDecision {
     /// Such as `ingress[0]`.
     pub rule: Option<String>,
     pub why: String,
+    /// From `explain`, if no rule matched: what kept each from matching.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mismatches: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +99,9 @@ pub struct Connection {
     pub backend: Option<FlowEndpoint>,
     /// The address that the source is translated to.
     pub snat: Option<IpAddr>,
+    /// The port that the source's is translated to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snat_port: Option<u16>,
 }
 
 /// A new flow or a dropped packet.
@@ -110,6 +119,9 @@ pub struct FlowEvent {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reply: bool,
     pub device: String,
+    /// The nodes that reported it, from `kubectl fairlead`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<String>,
     pub policy: Vec<PolicyDecision>,
 }
 

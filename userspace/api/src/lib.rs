@@ -4,26 +4,34 @@
 //! answers with lines of [`Response`], the last of which is `Done` or `Failed`, and closes.
 //! What the responses carry is also the CLI's JSON: add fields, never rename them.
 
+#[cfg(unix)]
 mod client;
 pub mod cni;
+mod doctor;
 mod explain;
 mod flow;
+mod history;
 mod host_stack;
 mod message;
 mod policy;
 mod service;
 mod status;
+mod text;
 
 use std::path::{Path, PathBuf};
 
+#[cfg(unix)]
 pub use client::{Client, ClientError, Responses};
+pub use doctor::*;
 pub use explain::*;
 pub use flow::*;
+pub use history::*;
 pub use host_stack::*;
 pub use message::{Request, Response};
 pub use policy::*;
 pub use service::*;
 pub use status::*;
+pub use text::printable;
 
 pub const DEFAULT_STATE_DIR: &str = "/var/run/fairlead";
 pub const DEFAULT_BPFFS: &str = "/sys/fs/bpf/fairlead";

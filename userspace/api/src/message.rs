@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::cni;
 use crate::explain::{ExplainRequest, Explanation};
 use crate::flow::{Filter, FlowEvent, FlowInfo, Verdict};
+use crate::history::{Coverage, HistoryRequest, Manifest, Peer, PolicyChange, Record};
 use crate::policy::{PodInfo, PolicyInfo};
 use crate::service::{ObjectName, ServiceInfo};
 use crate::status::Status;
@@ -28,6 +29,19 @@ pub enum Request {
     ListFlows(Filter),
     /// Answered by one `Explanation`.
     Explain(ExplainRequest),
+    /// Answered by one `Node` where the connection first meets the programs, or none if any will do.
+    Locate(ExplainRequest),
+    /// Answered by one `Node` each.
+    ListNodes,
+    /// Answered by one `Record` each, and then `Coverage`.
+    History(HistoryRequest),
+    /// Answered by `Warning`s, one `Change` for each record that has one, and then `Coverage`.
+    TestPolicy {
+        history: HistoryRequest,
+        manifests: Vec<Manifest>,
+    },
+    /// Answered by one `Workload` for each set of labels that a pod has.
+    ListWorkloads { namespaces: Vec<String> },
     /// Answered by `Listening`, then by `Warning`, `Event`, `Lost` and `Listening` until the client
     /// disconnects. No verdicts means all.
     Monitor {
@@ -41,6 +55,28 @@ pub enum Request {
     LogLevel { verbosity: Option<u8> },
 }
 
+impl Request {
+    pub fn is_read_only(&self) -> bool {
+        match self {
+            Self::Cni(_) => false,
+            Self::LogLevel { verbosity } => verbosity.is_none(),
+            Self::Status
+            | Self::ListServices { .. }
+            | Self::GetService(_)
+            | Self::ListPods { .. }
+            | Self::ListPolicies { .. }
+            | Self::ListFlows(_)
+            | Self::Explain(_)
+            | Self::Locate(_)
+            | Self::ListNodes
+            | Self::History(_)
+            | Self::TestPolicy { .. }
+            | Self::ListWorkloads { .. }
+            | Self::Monitor { .. } => true,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Response {
@@ -52,6 +88,14 @@ pub enum Response {
     Flow(Box<FlowInfo>),
     Explanation(Box<Explanation>),
     Event(Box<FlowEvent>),
+    Node(String),
+    Record(Box<Record>),
+    Change {
+        record: Box<Record>,
+        change: PolicyChange,
+    },
+    Coverage(Coverage),
+    Workload(Peer),
     /// This many events, of any kind, were dropped because a buffer was full.
     Lost {
         events: u64,

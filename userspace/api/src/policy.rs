@@ -37,6 +37,9 @@ pub struct PolicyInfo {
     pub ingress: Option<Vec<RuleInfo>>,
     pub egress: Option<Vec<RuleInfo>>,
     pub problems: Vec<String>,
+    /// Its selectors that match no pod in the cluster.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,16 +7,18 @@ use clap::{Args, Parser, Subcommand};
 use fairlead_agent::doctor::Target;
 use fairlead_agent::options::{Flags, Mode};
 use fairlead_api::{DEFAULT_BPFFS, DEFAULT_CNI_CONF_DIR, DEFAULT_STATE_DIR, DEFAULT_SYSCTL_DIR};
+use fairlead_commands::history::{FlowsArguments, SuggestArguments, TestArguments};
+use fairlead_commands::output::Format;
+use fairlead_commands::targets::{ExplainArguments, MonitorArguments, Scope, Selection};
 
-use crate::output::Format;
-use crate::targets::{ExplainArguments, FilterArguments, MonitorArguments, Scope};
+use crate::connectivity::Probe;
 
 /// An eBPF data plane for Kubernetes: the node agent and its debug commands
 #[derive(Debug, Parser)]
 #[command(
     name = "fairlead",
     version,
-    after_help = "Exit status: 0 done, 1 failed, 2 wrong usage.
+    after_help = "Exit status: 0 done, 1 failed, 2 wrong usage, 3 `policy test` found a connection that would break.
 
 Examples:
   fairlead agent --kubeconfig /etc/kubernetes/kubelet.conf
@@ -67,6 +69,20 @@ Examples:
         #[command(flatten)]
         watch: MonitorArguments,
         #[command(flatten)]
+        scope: Scope,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Show the connections that this node has seen, summed by workload
+    #[command(after_help = "Examples:
+  fairlead flows --since 1h
+  fairlead flows -n shop --verdict drop,reject -o wide")]
+    Flows {
+        #[command(flatten)]
+        flows: FlowsArguments,
+        #[command(flatten)]
+        scope: Scope,
+        #[command(flatten)]
         common: Common,
     },
     /// Show Services as this node serves them
@@ -90,16 +106,19 @@ Examples:
         #[command(flatten)]
         common: Common,
     },
-    /// Show network policies and their rules, in the order of evaluation
+    /// List network policies, try one on the recorded connections, or write one from them
     #[command(
         alias = "policies",
         after_help = "Examples:
   fairlead policy list
-  fairlead policy list -n shop -o yaml"
+  fairlead policy test -f policies.yaml
+  fairlead policy suggest -n shop"
     )]
     Policy {
         #[command(subcommand)]
-        command: ListCommand,
+        command: PolicyCommand,
+        #[command(flatten)]
+        scope: Scope,
         #[command(flatten)]
         common: Common,
     },
@@ -174,6 +193,23 @@ Examples:
   fairlead cleanup
   fairlead cleanup --state-dir /run/fairlead-2 --bpffs /sys/fs/bpf/fairlead-2")]
     Cleanup(Cleanup),
+    /// For `kubectl fairlead`: pass one read-only request from standard input to the agent
+    #[command(hide = true)]
+    Query(Common),
+    /// For `kubectl fairlead connectivity`
+    #[command(hide = true, subcommand)]
+    Probe(Probe),
+}
+
+#[derive(Debug, Subcommand)]
+pub enum PolicyCommand {
+    /// List policies and their rules, in the order of evaluation
+    #[command(visible_alias = "ls")]
+    List,
+    /// List the recorded connections that applying a file would break or newly admit
+    Test(TestArguments),
+    /// Write NetworkPolicies that admit a namespace's recorded connections and no others
+    Suggest(SuggestArguments),
 }
 
 #[derive(Debug, Subcommand)]
@@ -210,7 +246,12 @@ pub enum ListCommand {
 pub enum ConntrackCommand {
     /// List live flows, in their clients' direction
     #[command(visible_alias = "ls")]
-    List(FilterArguments),
+    List {
+        #[command(flatten)]
+        selection: Selection,
+        #[command(flatten)]
+        scope: Scope,
+    },
 }
 
 #[derive(Debug, Subcommand)]

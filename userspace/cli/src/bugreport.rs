@@ -1,22 +1,21 @@
 //! `fairlead bugreport`: what the other commands print, in one archive. It reads no credentials,
 //! environment or packet contents.
 
-use std::fs::File;
-use std::io::{self, BufWriter, Cursor, IsTerminal, Seek, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io::{self, BufWriter, Cursor, Seek, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use fairlead_abi::maps::PINNED;
 use fairlead_agent::doctor::{Target, run_checks};
-use fairlead_agent::logging::printable;
-use fairlead_api::{Client, Filter};
+use fairlead_api::{Client, Filter, printable};
+use fairlead_commands::archive::{self, Destination};
+use fairlead_commands::doctor;
+use fairlead_commands::output::{Format, Output};
 use fairlead_kernel::Maps;
 use fairlead_kernel::netlink::Netlink;
 use jiff::Timestamp;
 
-use crate::output::{Format, Output};
-use crate::{decode, doctor, flows, pins, service, status, workloads};
+use crate::{decode, pins, queries};
 
 /// Of flows, and of each map.
 const MAX_ENTRIES: usize = 20_000;
@@ -30,18 +29,9 @@ struct Archive<W: Write> {
 
 pub fn write(target: &Target, file: Option<PathBuf>, out: &mut Output) -> Result<()> {
     let time = Timestamp::now();
-    let name = || format!("fairlead-bugreport-{}.tar", time.strftime("%Y%m%d-%H%M%S"));
-    let path = file.unwrap_or_else(|| name().into());
-    if path.as_os_str() == "-" {
+    let Destination::File(file, shown) = Destination::open(file, time)? else {
         return write_to_stdout(target, time);
-    }
-    let shown = path.display().to_string();
-    let file = File::options()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(&path);
-    let file = file.with_context(|| format!("cannot create {shown}; name another with --file"))?;
+    };
     let missing = Archive::write(BufWriter::new(file), target, time)
         .with_context(|| format!("cannot write {shown}"))?;
     out.one(
@@ -60,10 +50,6 @@ pub fn write(target: &Target, file: Option<PathBuf>, out: &mut Output) -> Result
 }
 
 fn write_to_stdout(target: &Target, time: Timestamp) -> Result<()> {
-    ensure!(
-        !io::stdout().is_terminal(),
-        "an archive would garble the terminal: redirect it to a file, and use `kubectl exec` without -t"
-    );
     // A part's header is filled in after the part, which a pipe does not allow.
     let mut archive = Cursor::new(Vec::new());
     for part in Archive::write(&mut archive, target, time)? {
@@ -93,12 +79,12 @@ impl<W: Write + Seek> Archive<W> {
             out.one(&env!("CARGO_PKG_VERSION"), |_, _| Ok(()))
         })?;
         self.add("doctor.json", |out| doctor::show(&run_checks(target), out))?;
-        self.add("status.json", |out| status::show(agent, out))?;
-        self.add("services.json", |out| service::list(agent, None, out))?;
-        self.add("pods.json", |out| workloads::pods(agent, None, out))?;
-        self.add("policies.json", |out| workloads::policies(agent, None, out))?;
+        self.add("status.json", |out| queries::status(agent, out))?;
+        self.add("services.json", |out| queries::services(agent, None, out))?;
+        self.add("pods.json", |out| queries::pods(agent, None, out))?;
+        self.add("policies.json", |out| queries::policies(agent, None, out))?;
         self.add("conntrack.json", |out| {
-            out.list(flows::entries(agent, Filter::default())?.take(MAX_ENTRIES))
+            out.list(queries::open_flows(agent, Filter::default())?.take(MAX_ENTRIES))
         })?;
         self.add("programs.json", |out| pins::programs(bpffs, out))?;
         self.add("maps.json", |out| pins::maps(bpffs, out))?;
@@ -118,14 +104,10 @@ impl<W: Write + Seek> Archive<W> {
 
     /// A part that fails is noted, since a report is needed most when something is broken.
     fn add(&mut self, name: &str, print: impl FnOnce(&mut Output) -> Result<()>) -> Result<()> {
-        let mut header = tar::Header::new_gnu();
-        header.set_mode(0o600);
-        header.set_uid(0);
-        header.set_gid(0);
-        header.set_mtime(self.time.as_second().unsigned_abs());
+        let mut header = archive::header(self.time);
         let mut entry = self
             .builder
-            .append_writer(&mut header, format!("fairlead-bugreport/{name}"))?;
+            .append_writer(&mut header, format!("{}/{name}", archive::FOLDER))?;
         let format = if name.ends_with(".json") {
             Format::Json
         } else {

@@ -11,7 +11,7 @@ use fairlead_kernel::{FlowTable, Maps, Table};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::output::Rows;
+use fairlead_commands::output::Rows;
 
 const DIRECTIONS: [Direction; 2] = [Direction::ORIGINAL, Direction::REPLY];
 
@@ -162,6 +162,16 @@ show! {
     ParkedKey => |it| json!({"datagram": datagram(it.datagram), "index": it.index}),
     // The frames are someone's data, so only their lengths are shown.
     ParkedFragment => |it| json!({"length": it.length}),
+    HistoryEpoch => |it| json!(it.0),
+    HistoryKey => |it| json!({
+        "client": it.client.ip(), "server": socket(it.server, it.port),
+        "frontend": socket(it.frontend, it.frontend_port), "protocol": protocol_label(it.protocol),
+        "reason": DropReason::from_number(it.drop_reason).map(DropReason::label),
+        "flags": flags!(HistoryFlags, it.flags), "epoch": it.epoch,
+    }),
+    HistoryCount => |it| json!({
+        "connections": it.connections, "packets": it.packets, "lastSeen": it.last_seen.0,
+    }),
     prerouting::ProbeKey => |it| json!({"source": it.source.ip(), "priority": it.priority}),
 }
 

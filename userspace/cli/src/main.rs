@@ -2,78 +2,88 @@
 
 mod arguments;
 mod bugreport;
+mod connectivity;
 mod decode;
-mod doctor;
-mod explain;
-mod flows;
-mod output;
 mod pins;
-mod service;
+mod queries;
 #[cfg(test)]
 mod snapshots;
-mod status;
-mod table;
-mod targets;
-mod workloads;
 
-use std::io::{self, BufWriter, IsTerminal, Write};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::{CommandFactory, Parser};
-use fairlead_agent::logging::{self, printable};
+use fairlead_agent::logging;
 use fairlead_agent::options::Flags;
-use fairlead_api::{Client, Request, Response};
+use fairlead_api::{Client, Request};
+use fairlead_commands::doctor;
+use fairlead_commands::history::TestArguments;
+use fairlead_commands::output::{self, Format, Output};
 
 use arguments::{
-    Arguments, Command, Common, ConntrackCommand, ListCommand, MapCommand, ProgCommand,
-    ServiceCommand,
+    Arguments, Command, Common, ConntrackCommand, ListCommand, MapCommand, PolicyCommand,
+    ProgCommand, ServiceCommand,
 };
-use output::Output;
 
 fn main() -> ExitCode {
-    run(Arguments::parse().command).unwrap_or_else(|error| {
-        let mut stderr = io::stderr().lock();
-        for line in format!("error: {error:#}").lines() {
-            let _ = writeln!(stderr, "{}", printable(line));
-        }
-        ExitCode::FAILURE
-    })
+    output::exit_code(run(Arguments::parse().command))
 }
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Agent(flags) => agent(*flags),
-        Command::Status(common) => query(&common, status::show),
+        Command::Status(common) => query(&common, queries::status),
         Command::Explain { request, common } => query(&common, |agent, out| {
-            explain::show(agent, request.into(), out)
+            queries::explain(agent, request.into(), out)
         }),
-        Command::Monitor { watch, common } => {
-            query(&common, |agent, out| flows::monitor(agent, watch, out))
-        }
+        Command::Monitor {
+            watch,
+            scope,
+            common,
+        } => query(&common, |agent, out| {
+            queries::monitor(
+                agent,
+                &watch,
+                watch.selection.filter(scope.namespace()),
+                out,
+            )
+        }),
+        Command::Flows {
+            flows,
+            scope,
+            common,
+        } => output::print(common.output, |out| {
+            let request = Request::History(flows.request(scope.namespace()));
+            let history = queries::history(&client(&common), &request)?;
+            flows
+                .show(history, scope.namespace(), out)
+                .map(|()| ExitCode::SUCCESS)
+        }),
         Command::Service { command, common } => query(&common, |agent, out| match command {
-            ServiceCommand::List(scope) => service::list(agent, scope.namespace(), out),
+            ServiceCommand::List(scope) => queries::services(agent, scope.namespace(), out),
             ServiceCommand::Show { name, namespace } => {
-                service::show(agent, &name, namespace.as_deref(), out)
+                queries::service(agent, &name, namespace.as_deref(), out)
             }
         }),
         Command::Pod {
             command: ListCommand::List(scope),
             common,
         } => query(&common, |agent, out| {
-            workloads::pods(agent, scope.namespace(), out)
+            queries::pods(agent, scope.namespace(), out)
         }),
         Command::Policy {
-            command: ListCommand::List(scope),
+            command,
+            scope,
             common,
-        } => query(&common, |agent, out| {
-            workloads::policies(agent, scope.namespace(), out)
-        }),
+        } => policy(command, scope.namespace(), &common),
         Command::Conntrack {
-            command: ConntrackCommand::List(filter),
+            command: ConntrackCommand::List { selection, scope },
             common,
         } => query(&common, |agent, out| {
-            out.list(flows::entries(agent, filter.into())?)
+            out.list(queries::open_flows(
+                agent,
+                selection.filter(scope.namespace()),
+            )?)
         }),
         Command::Prog {
             command: ProgCommand::List,
@@ -91,15 +101,18 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Bugreport { file, doctor } => print(&doctor.common, |out| {
             bugreport::write(&doctor.target(), file, out)
         }),
-        Command::LogLevel { verbosity, common } => {
-            query(&common, |agent, out| log_level(agent, verbosity, out))
-        }
+        Command::LogLevel { verbosity, common } => query(&common, |agent, out| {
+            queries::log_level(agent, verbosity, out)
+        }),
         Command::Cleanup(cleanup) => cleanup.run().map(|()| ExitCode::SUCCESS),
-        Command::Completion { shell } => {
+        Command::Query(common) => queries::relay(&client(&common)).map(|()| ExitCode::SUCCESS),
+        Command::Probe(probe) => probe.run().map(|()| ExitCode::SUCCESS),
+        Command::Completion { shell } => output::print(Format::Table, |out| {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "fairlead", &mut script);
-            finish(io::stdout().write_all(&script).map_err(Into::into))
-        }
+            out.text(&String::from_utf8(script)?)
+                .map(|()| ExitCode::SUCCESS)
+        }),
     }
 }
 
@@ -113,41 +126,35 @@ fn agent(flags: Flags) -> Result<ExitCode> {
     Ok(ExitCode::FAILURE)
 }
 
+fn policy(command: PolicyCommand, namespace: Option<String>, common: &Common) -> Result<ExitCode> {
+    common.output.check(false)?;
+    let (agent, own) = (&client(common), namespace.as_deref().unwrap_or("default"));
+    output::print(common.output, |out| match command {
+        PolicyCommand::List => {
+            queries::policies(agent, namespace.clone(), out).map(|()| ExitCode::SUCCESS)
+        }
+        PolicyCommand::Test(test) => {
+            TestArguments::show(queries::history(agent, &test.request(own)?)?, out)
+        }
+        PolicyCommand::Suggest(suggest) => queries::suggest(agent, &suggest, own, out),
+    })
+}
+
+fn client(common: &Common) -> Client {
+    Client::new(fairlead_api::socket_path(&common.state_dir))
+}
+
 /// Runs a command that queries the agent and prints the response.
 fn query(
     common: &Common,
     command: impl FnOnce(&Client, &mut Output) -> Result<()>,
 ) -> Result<ExitCode> {
-    let agent = Client::new(fairlead_api::socket_path(&common.state_dir));
-    print(common, |out| command(&agent, out))
+    print(common, |out| command(&client(common), out))
 }
 
 fn print(common: &Common, command: impl FnOnce(&mut Output) -> Result<()>) -> Result<ExitCode> {
-    let is_plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-    let mut stdout = BufWriter::new(io::stdout().lock());
-    let mut out = Output::new(common.output, &mut stdout);
-    out.palette.is_on = io::stdout().is_terminal() && !is_plain;
-    finish(command(&mut out).and_then(|()| Ok(stdout.flush()?)))
-}
-
-fn finish(outcome: Result<()>) -> Result<ExitCode> {
-    match outcome {
-        Err(error) if !is_closed_pipe(&error) => Err(error),
-        _ => Ok(ExitCode::SUCCESS),
-    }
-}
-
-/// The reader, such as `head`, has seen enough.
-fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    let error = error.downcast_ref::<io::Error>();
-    error.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-}
-
-fn log_level(agent: &Client, verbosity: Option<u8>, out: &mut Output) -> Result<()> {
-    let Response::LogLevel { verbosity } = agent.call(&Request::LogLevel { verbosity })? else {
-        bail!("the agent's answer is not a log level");
-    };
-    out.one(&serde_json::json!({ "verbosity": verbosity }), |text, _| {
-        writeln!(text, "{verbosity}")
+    common.output.check(false)?;
+    output::print(common.output, |out| {
+        command(out).map(|()| ExitCode::SUCCESS)
     })
 }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::decode;
-use crate::output::{Output, Rows};
+use fairlead_commands::output::{Output, Rows};
 
 /// A program on one hook. Without `CAP_SYS_ADMIN` the kernel tells only its id.
 #[derive(Clone, Serialize)]
@@ -127,7 +127,7 @@ impl Rows for ProgramInfo {
             cell(&self.loaded_at),
         ]);
         if wide {
-            let maps = crate::service::joined(&self.map_ids, usize::MAX);
+            let maps = fairlead_commands::service::joined(&self.map_ids, usize::MAX);
             row.extend([cell(&self.translated_bytes), cell(&self.jited_bytes), maps]);
         }
         vec![row]

@@ -2,19 +2,20 @@
 //! survive a round trip, and goes on after a line of `---` with what people are shown.
 
 use anyhow::Result;
-use fairlead_agent::doctor::{Finding, Severity};
-use fairlead_api::{FlowEvent, FlowInfo, PodInfo, PolicyInfo};
+use fairlead_api::{Finding, FlowEvent, FlowInfo, PodInfo, PolicyInfo, Severity};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::output::{Format, Output, Rows, printed};
-use crate::{decode, doctor, explain, flows, pins};
+use fairlead_commands::output::{Format, Output, Rows, printed};
+use fairlead_commands::{doctor, explain, flows};
+
+use crate::{decode, pins};
 
 #[track_caller]
 fn check<T>(name: &str, value: &T, print: impl Fn(&T, &mut Output) -> Result<()>, json: Value) {
     let [table, wide] =
-        [Format::Table, Format::Wide].map(|it| printed(it, |out| print(value, out)));
+        [Format::Table, Format::Wide].map(|it| printed(it, |out| print(value, out)).unwrap());
     let shown = format!("{json:#}\n---\n{table}---\n{wide}");
     if std::env::var_os("FAIRLEAD_UPDATE_SNAPSHOTS").is_some() {
         std::fs::write(path(name), &shown).unwrap();
@@ -89,13 +90,13 @@ fn what_is_read_from_the_node() {
     check("dump", &entries, list, json!(entries));
     let findings = [
         Finding {
-            check: "kernel",
+            check: "kernel".into(),
             result: Severity::Ok,
             detail: "Linux 6.1.0".into(),
             remedy: None,
         },
         Finding {
-            check: "mtu",
+            check: "mtu".into(),
             result: Severity::Warning,
             detail: "low\x1b".into(),
             remedy: Some("raise it".into()),

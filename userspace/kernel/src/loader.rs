@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use aya::maps::Map as LoadedMap;
 use aya::{Ebpf, EbpfLoader};
-use fairlead_abi::maps::{self as registry, Kind, PINNED_SPECS, TableId, Writer};
+use fairlead_abi::maps::{self as registry, Kind, PINNED_SPECS, Spec, TableId, Writer};
 
 use crate::bpf::Map;
 use crate::error::{Error, Result};
@@ -65,13 +65,14 @@ impl Loader {
     }
 
     /// For programs that read the agent's maps in `directory`, and have small copies of the maps
-    /// that they write. They get their own settings too.
+    /// that they write. They get their own settings too, and count nothing for the history.
     pub fn read_only(directory: &Path) -> Self {
         // An LRU sets 128 entries aside for each CPU, and evicts once it cannot.
         let room = 256 * aya::util::nr_cpus().unwrap_or(1) as u32;
         let mut loader = Self::new(FlowSizes::both(1), None);
         loader.is_owner = false;
-        for spec in PINNED_SPECS.iter().filter(|it| it.id != TableId::Settings) {
+        let is_shared = |it: &&Spec| !matches!(it.id, TableId::Settings | TableId::HistoryEpoch);
+        for spec in PINNED_SPECS.iter().filter(is_shared) {
             if spec.writer == Writer::Agent {
                 for name in [spec.name].into_iter().chain(spec.outer) {
                     loader.pin(name, directory.join(name));
@@ -80,6 +81,8 @@ impl Loader {
                 // Each parked entry holds a whole frame.
                 let size = if spec.id == TableId::Parked { 1 } else { room };
                 loader.sizes.insert(spec.name, size);
+            } else if matches!(spec.id, TableId::History | TableId::OutsideHistory) {
+                loader.sizes.insert(spec.name, 1);
             }
         }
         loader

@@ -33,7 +33,8 @@ impl Programs {
         let names = programs::TC
             .iter()
             .chain(&[programs::XDP, programs::XDP_UNICAST])
-            .chain(&[programs::REMOVE_FLOW, programs::MOVE_FLOW]);
+            .chain(&[programs::REMOVE_FLOW, programs::MOVE_FLOW])
+            .chain(&[programs::FIND_SOCKET]);
         Self(Arc::new(ProgramSet {
             object: Mutex::new(object),
             pins,

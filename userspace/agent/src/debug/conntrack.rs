@@ -1,7 +1,7 @@
 //! `fairlead conntrack list`. A batch is read only when the client has taken the last one.
 
 use anyhow::Result;
-use fairlead_abi::{Direction, Flow, FlowFlags, FlowState, FrontendKey, Side, Tuple, V6};
+use fairlead_abi::{Direction, Flow, FlowFlags, FlowState, FrontendKey, Side};
 use fairlead_api::{Filter, FlowInfo, Response};
 use fairlead_kernel::{FlowTable, Maps, flows};
 
@@ -91,8 +91,8 @@ fn read<const N: usize>(
         let key = flow.key(Direction::ORIGINAL);
         let mut seen = ObservedFlow {
             protocol: key.protocol,
-            arrived: widen(&key.tuple),
-            translated: widen(&flow.reply().tuple.reversed()),
+            arrived: key.tuple.widen(),
+            translated: flow.reply().tuple.reversed().widen(),
             frontend: None,
             is_balanced: flow.flags.has(FlowFlags::SERVICE),
         };
@@ -117,13 +117,4 @@ fn frontend(maps: &Maps, seen: &ObservedFlow) -> fairlead_kernel::Result<Option<
         }
     }
     Ok(None)
-}
-
-fn widen<const N: usize>(tuple: &Tuple<N>) -> Tuple<V6> {
-    Tuple {
-        source: tuple.source.widen(),
-        destination: tuple.destination.widen(),
-        source_port: tuple.source_port,
-        destination_port: tuple.destination_port,
-    }
 }

@@ -9,6 +9,7 @@ use fairlead_kernel::{Datapath, Maps};
 
 use super::subscribers::Subscribers;
 use super::tracer::TracerCache;
+use crate::history::Recorder;
 use crate::options::{Mode, Options};
 use crate::queries::Queries;
 
@@ -18,20 +19,29 @@ pub(crate) struct Debugger {
     pub(super) bpffs: PathBuf,
     pub(super) maps: Maps,
     pub(super) events: EventSource,
+    pub(super) has_api_server: bool,
     pub(super) queries: Queries,
+    pub history: Recorder,
     pub(super) tracer: TracerCache,
     pub(super) subscribers: Arc<Subscribers>,
 }
 
 impl Debugger {
-    pub fn new(options: &Options, datapath: &Datapath, queries: Queries) -> Self {
+    pub fn new(
+        options: &Options,
+        datapath: &Datapath,
+        queries: Queries,
+        history: Recorder,
+    ) -> Self {
         Self {
             node: options.node_name.clone(),
             mode: options.mode,
             bpffs: options.bpffs.clone(),
             maps: datapath.maps().clone(),
             events: datapath.events().clone(),
+            has_api_server: options.manifests.is_none(),
             queries,
+            history,
             tracer: TracerCache::default(),
             subscribers: Arc::default(),
         }

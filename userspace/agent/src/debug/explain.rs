@@ -9,13 +9,12 @@ use fairlead_api::{
     ExitKind, ExplainRequest, Explanation, Failure, FlowEndpoint, FrontendMatch, PacketPath,
     PathExit, PolicyDecision, Verdict,
 };
-use fairlead_kernel::tracer::{Connection, Outcome, Trace, TraceResult};
+use fairlead_kernel::tracer::{Connection, Listener, Outcome, Trace, TraceResult};
 use fairlead_model::objects::{Direction, ObjectKey, protocol_name};
-use fairlead_model::policy::PolicyQuery;
 use fairlead_model::services::{Plan, Warning};
 
 use super::debugger::Debugger;
-use super::names::{self, NameQuery, Names};
+use super::names::{NameQuery, Names};
 use super::{causes, monitor};
 use crate::options::Mode;
 
@@ -34,7 +33,7 @@ impl Debugger {
 
         let source = names.endpoint(result.source, None);
         let destination = names.endpoint_at(connection.destination);
-        if let Some(pod) = self.remote_pod(&source) {
+        if let Some(pod) = self.remote_pod(&source).filter(|_| !request.is_followed) {
             let node = source.node.as_deref().unwrap_or("its node");
             let passes_by = |trace: &Trace| matches!(trace.outcome, Outcome::Network { .. });
             match balancing {
@@ -66,15 +65,20 @@ impl Debugger {
                 .iter()
                 .map(|it| packet_path(it, &result, &names)),
         );
-        self.model_other_nodes(connection, &result, [&source, &destination], &mut paths)
-            .await?;
-
         for (trace, path) in result.traces.iter().zip(&mut paths) {
             model_reply(trace, path);
+            path.next = self.next_node(request, trace, path, &names).await?;
+        }
+        let ends = (&source, &destination);
+        self.add_policy(request, connection, &result, ends, &mut paths)
+            .await?;
+        if !request.is_followed {
+            self.mark_unknown(&source, &names, &mut paths).await?;
         }
 
-        let mut notes = self.notes(&result, &destination, &paths, plan.as_ref());
+        let mut notes = self.notes(&result, &destination, plan.as_ref());
         if let (Some(pod), Some(node)) = (self.remote_pod(&source), &source.node)
+            && !request.is_followed
             && balancing.is_some_and(|it| it.frontend.scope != Scope::EXTERNAL_IP)
         {
             notes.push(format!(
@@ -90,10 +94,9 @@ impl Debugger {
             ));
         }
 
-        let verdicts = || paths.iter().map(|path| path.verdict);
-        Ok(Explanation {
-            verdict: verdicts().max().unwrap_or(Verdict::Drop),
-            mixed: verdicts().min() != verdicts().max(),
+        let mut explanation = Explanation {
+            verdict: Verdict::Unknown,
+            mixed: false,
             node: self.node.clone(),
             protocol: request.protocol,
             frontend: balancing.map(|event| frontend(event, plan.as_ref(), result.is_sticky)),
@@ -101,7 +104,9 @@ impl Debugger {
             source,
             destination,
             paths,
-        })
+        };
+        explanation.conclude();
+        Ok(explanation)
     }
 
     /// The Service that has the destination as a narrowed external IP.
@@ -121,68 +126,17 @@ impl Debugger {
         found.await
     }
 
-    fn remote_pod<'a>(&self, endpoint: &'a FlowEndpoint) -> Option<&'a String> {
+    pub(super) fn remote_pod<'a>(&self, endpoint: &'a FlowEndpoint) -> Option<&'a String> {
         endpoint
             .pod
             .as_ref()
             .filter(|_| endpoint.node.as_ref() != Some(&self.node))
     }
 
-    /// Adds the predicted policy verdicts of the client's and the server's nodes.
-    async fn model_other_nodes(
-        &self,
-        connection: Connection,
-        result: &TraceResult,
-        [source, destination]: [&FlowEndpoint; 2],
-        paths: &mut [PacketPath],
-    ) -> Result<()> {
-        let protocol = connection.protocol;
-        let mut policy_queries = Vec::new();
-        for (index, (trace, path)) in result.traces.iter().zip(&*paths).enumerate() {
-            let server = path.backend.as_ref().unwrap_or(destination);
-            if matches!(trace.outcome, Outcome::Network { .. }) && self.remote_pod(server).is_some()
-            {
-                let query = PolicyQuery {
-                    source: trace.source,
-                    destination: trace.destination,
-                    protocol,
-                };
-                policy_queries.push((index, Direction::Ingress, query));
-            }
-            if self.remote_pod(source).is_some() {
-                let query = PolicyQuery {
-                    source: source.address,
-                    destination: connection.destination,
-                    protocol,
-                };
-                policy_queries.push((index, Direction::Egress, query));
-            }
-        }
-        // A few at a time, since the driver waits meanwhile.
-        for policy_queries in policy_queries.chunks(64).map(<[_]>::to_vec) {
-            let predictions = self.queries.core(move |core| {
-                let predict = |(index, direction, query)| {
-                    Some((index, direction, core.policies().predict(direction, query)?))
-                };
-                Vec::from_iter(policy_queries.into_iter().filter_map(predict))
-            });
-            for (index, direction, prediction) in predictions.await? {
-                let decision = PolicyDecision {
-                    modelled: true,
-                    audited: !prediction.allowed && prediction.audit,
-                    ..names::decision(direction, prediction.allowed, Some(&prediction.reason))
-                };
-                add_modelled(&mut paths[index], direction, decision);
-            }
-        }
-        Ok(())
-    }
-
     fn notes(
         &self,
         result: &TraceResult,
         destination: &FlowEndpoint,
-        paths: &[PacketPath],
         plan: Option<&Plan>,
     ) -> Vec<String> {
         let mut notes = Vec::new();
@@ -213,30 +167,13 @@ impl Debugger {
                     .map(ToString::to_string),
             );
         }
-        match (trace.map(|it| &it.outcome), &destination.node) {
-            _ if balancing.is_some() || destination.pod.is_some() => {}
-            (Some(Outcome::Node), _) => notes.push(
-                "no frontend matches, so it is up to whatever listens on the node's port".into(),
-            ),
-            (Some(Outcome::Network { .. }), Some(node)) if *node != self.node => notes.push(
-                format!("the address belongs to {node}: run explain there for the rest of the way"),
-            ),
-            _ => {}
-        }
-        let is_unknown = |it: &&FlowEndpoint| {
-            it.pod.is_none() && it.node.as_ref().is_some_and(|node| *node != self.node)
-        };
-        let mut backends = paths.iter().filter_map(|path| path.backend.as_ref());
-        if let Some(FlowEndpoint {
-            address,
-            node: Some(node),
-            ..
-        }) = backends.find(is_unknown)
-            && self.mode == Mode::Full
+        if balancing.is_none()
+            && destination.pod.is_none()
+            && trace.is_some_and(|it| it.outcome == Outcome::Node)
         {
-            notes.push(format!(
-                "no pod is known at {address}: run explain on {node} for its policy"
-            ));
+            notes.push(
+                "no frontend matches, so it is up to whatever listens on the node's port".into(),
+            );
         }
         if trace.is_some_and(|it| it.steps.is_empty()) {
             notes.push("the packet meets none of Fairlead's programs".into());
@@ -270,21 +207,6 @@ fn model_reply(trace: &Trace, path: &mut PacketPath) {
     }
 }
 
-fn add_modelled(path: &mut PacketPath, direction: Direction, decision: PolicyDecision) {
-    let (place, reason) = match direction {
-        Direction::Egress => (0, DropReason::EgressPolicy),
-        Direction::Ingress => (path.policy.len(), DropReason::IngressPolicy),
-    };
-    if !decision.allowed && !decision.audited {
-        path.verdict = Verdict::Drop;
-        path.failure = Some(Failure {
-            modelled: true,
-            ..failure(reason, Some(&decision))
-        });
-    }
-    path.policy.insert(place, decision);
-}
-
 fn packet_path(trace: &Trace, result: &TraceResult, names: &Names) -> PacketPath {
     let policy = decisions(trace, names);
     let way_out = |kind, device: Option<&String>, gateway| {
@@ -311,8 +233,10 @@ fn packet_path(trace: &Trace, result: &TraceResult, names: &Names) -> PacketPath
         Outcome::Unrouted { answered } => Err((DropReason::NoRoute, *answered)),
     };
     let denial = policy.iter().find(|it| !it.allowed && !it.audited);
+    let is_refused = trace.listener.is_some_and(|it| it != Listener::Found);
     PacketPath {
         verdict: match outcome {
+            Ok(_) if is_refused => Verdict::Reject,
             Ok(_) => Verdict::Forward,
             Err((_, true)) => Verdict::Reject,
             Err((_, false)) => Verdict::Drop,
@@ -322,16 +246,38 @@ fn packet_path(trace: &Trace, result: &TraceResult, names: &Names) -> PacketPath
         hooks: (trace.steps.iter())
             .map(|it| format!("{}@{}", it.program, it.device))
             .collect(),
-        failure: outcome
-            .as_ref()
-            .err()
-            .map(|&(reason, _)| failure(reason, denial)),
+        failure: match outcome {
+            Err((reason, _)) => Some(failure(reason, denial)),
+            Ok(_) => is_refused.then(|| not_listening(trace)),
+        },
+        listening: trace.listener.map(|_| !is_refused),
+        hops: Vec::new(),
+        next: None,
         exit: outcome.ok(),
         policy,
     }
 }
 
-fn failure(reason: DropReason, denial: Option<&PolicyDecision>) -> Failure {
+fn not_listening(trace: &Trace) -> Failure {
+    let to = trace.destination;
+    let remedy = match trace.listener {
+        Some(Listener::OnLoopback) => {
+            "a socket has that port on loopback only: bind it to all addresses"
+        }
+        _ if trace.frontend_event().is_some() => {
+            "set the Service's targetPort to the port that the server listens on, in this family"
+        }
+        _ => "check the port, and that the server runs and listens in this family",
+    };
+    Failure {
+        reason: "not_listening".into(),
+        cause: format!("the packet arrives, but no socket listens on {to}"),
+        remedy: remedy.into(),
+        modelled: false,
+    }
+}
+
+pub(super) fn failure(reason: DropReason, denial: Option<&PolicyDecision>) -> Failure {
     let (cause, remedy) = causes::of(reason);
     Failure {
         reason: reason.label().into(),

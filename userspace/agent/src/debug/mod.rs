@@ -8,6 +8,7 @@ mod explain;
 mod labels;
 mod monitor;
 mod names;
+mod other_nodes;
 mod resolve;
 pub(crate) mod services;
 mod subscribers;
@@ -16,3 +17,5 @@ mod workloads;
 
 pub(crate) use debugger::Debugger;
 pub use labels::{label, protocol_label};
+pub(crate) use monitor::verdict_of;
+pub(crate) use names::{Nodes, candidate_frontends};

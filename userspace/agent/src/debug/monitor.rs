@@ -83,7 +83,11 @@ impl Debugger {
 }
 
 fn verdict(event: &Event) -> Verdict {
-    match DropReason::from_number(event.drop_reason) {
+    verdict_of(DropReason::from_number(event.drop_reason))
+}
+
+pub fn verdict_of(reason: Option<DropReason>) -> Verdict {
+    match reason {
         None => Verdict::Forward,
         Some(reason) if reason.is_answered() => Verdict::Reject,
         Some(_) => Verdict::Drop,
@@ -139,6 +143,7 @@ fn describe(
         connection: names.connection(&seen(event)),
         reply: is_reply(event),
         device: device.unwrap_or_else(|| format!("if{}", event.device.0)),
+        nodes: Vec::new(),
         policy: asked
             .map(|(direction, verdict)| names.decision(*direction, verdict))
             .collect(),

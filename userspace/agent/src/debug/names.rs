@@ -45,14 +45,14 @@ pub struct Names {
 
 /// Nodes by their addresses and pod ranges.
 #[derive(Default)]
-struct Nodes {
+pub struct Nodes {
     by_range: HashMap<IpNet, Name>,
     prefixes: HashSet<u8>,
     gateways: HashSet<IpAddr>,
 }
 
 impl Nodes {
-    fn of(nodes: &[Arc<Node>]) -> Self {
+    pub fn of(nodes: &[Arc<Node>]) -> Self {
         let mut index = Self::default();
         for node in nodes {
             index.gateways.extend(node.gateways());
@@ -65,7 +65,12 @@ impl Nodes {
         index
     }
 
-    fn node_at(&self, ip: IpAddr) -> Option<&Name> {
+    /// Whether it is one of a node's addresses or gateways, and not a pod's.
+    pub fn is_nodes_own(&self, ip: IpAddr) -> bool {
+        self.gateways.contains(&ip) || self.by_range.contains_key(&ip.into())
+    }
+
+    pub fn node_at(&self, ip: IpAddr) -> Option<&Name> {
         let mut ranges = self
             .prefixes
             .iter()
@@ -131,6 +136,10 @@ impl Names {
         self.endpoint(address.ip(), Some(address.port()))
     }
 
+    pub fn is_nodes_own(&self, ip: IpAddr) -> bool {
+        self.nodes.is_nodes_own(ip)
+    }
+
     pub fn service(&self, frontend: &FrontendKey) -> Option<&ObjectKey> {
         self.services.get(frontend)
     }
@@ -157,6 +166,8 @@ impl Names {
             service: (seen.frontends().find_map(|it| self.service(&it))).map(ToString::to_string),
             backend,
             snat: (translated.source != arrived.source).then(|| translated.source.ip()),
+            snat_port: (has_ports && translated.source_port != arrived.source_port)
+                .then(|| translated.source_port.number()),
         }
     }
 
@@ -190,26 +201,37 @@ impl ObservedFlow {
     /// Its frontend or, since a flow does not record that, those that it may have matched.
     pub fn frontends(&self) -> impl Iterator<Item = FrontendKey> {
         let (original, port) = (self.arrived.destination, self.arrived.destination_port);
-        let any = match original.ip() {
-            IpAddr::V4(_) => Addr::<V4>::UNSPECIFIED.widen(),
-            IpAddr::V6(_) => Addr::<V6>::UNSPECIFIED,
-        };
-        let candidates = [
-            (original, Scope::ADDRESS),
-            (any, Scope::NODE_PORT),
-            (any, Scope::HOST_PORT),
-            (original, Scope::REMOTE_HOST_PORT),
-            (original, Scope::EXTERNAL_IP),
-        ]
-        .map(|(address, scope)| FrontendKey {
+        let is_unknown = self.is_balanced && self.frontend.is_none();
+        let candidates = candidate_frontends(original, port, self.protocol);
+        (self.frontend.into_iter()).chain(candidates.filter(move |_| is_unknown))
+    }
+}
+
+/// The frontends that a connection to this address may have matched, the most specific first.
+pub fn candidate_frontends(
+    address: Address,
+    port: Port,
+    protocol: Protocol,
+) -> impl Iterator<Item = FrontendKey> {
+    let any = match address.ip() {
+        IpAddr::V4(_) => Addr::<V4>::UNSPECIFIED.widen(),
+        IpAddr::V6(_) => Addr::<V6>::UNSPECIFIED,
+    };
+    let candidates = [
+        (address, Scope::ADDRESS),
+        (any, Scope::NODE_PORT),
+        (any, Scope::HOST_PORT),
+        (address, Scope::REMOTE_HOST_PORT),
+        (address, Scope::EXTERNAL_IP),
+    ];
+    candidates
+        .into_iter()
+        .map(move |(address, scope)| FrontendKey {
             address,
             port,
-            protocol: self.protocol,
+            protocol,
             scope,
-        });
-        let is_unknown = self.is_balanced && self.frontend.is_none();
-        (self.frontend.into_iter()).chain(candidates.into_iter().filter(move |_| is_unknown))
-    }
+        })
 }
 
 pub fn decision(direction: Direction, allowed: bool, reason: Option<&Reason>) -> PolicyDecision {
@@ -226,6 +248,7 @@ pub fn decision(direction: Direction, allowed: bool, reason: Option<&Reason>) ->
         allowed,
         audited: false,
         modelled: false,
+        mismatches: Vec::new(),
         policies: policies.iter().map(ToString::to_string).collect(),
         rule,
         why: reason.map_or(

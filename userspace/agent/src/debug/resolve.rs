@@ -5,10 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, Result, bail, ensure};
 use fairlead_abi::Protocol;
 use fairlead_api::{Destination, ExplainRequest, Filter, ObjectName, Source, Transport};
-use fairlead_kernel::tracer::Connection;
+use fairlead_kernel::tracer::{Connection, Encapsulation};
 use fairlead_model::objects::ObjectKey;
 
 use super::debugger::Debugger;
+use super::names::NameQuery;
 use crate::options::Mode;
 
 impl Debugger {
@@ -47,7 +48,22 @@ impl Debugger {
                 Transport::Udp => Protocol::UDP,
                 Transport::Sctp => Protocol::SCTP,
             },
+            encapsulation: (request.encapsulation).map(|it| Encapsulation {
+                node: it.node,
+                backend: it.backend,
+            }),
         })
+    }
+
+    /// The node whose programs the connection meets first: its client's, or else its destination's.
+    pub async fn locate(&self, request: &ExplainRequest) -> Result<Option<String>> {
+        let connection = self.resolve(request).await?;
+        let names = self.names(NameQuery::default()).await?;
+        let mut ends = connection
+            .source
+            .into_iter()
+            .chain([connection.destination.ip()]);
+        Ok(ends.find_map(|ip| names.endpoint(ip, None).node))
     }
 
     /// What a filter names that this node does not know.
@@ -60,7 +76,11 @@ impl Debugger {
             })
         };
         let mut errors = Vec::new();
-        if let Some(name) = parse(&filter.pod) {
+        if filter.pod.is_some() && self.mode == Mode::Proxy {
+            errors.push(anyhow::anyhow!(
+                "with --mode proxy the agent knows no pods, so --pod matches nothing"
+            ));
+        } else if let Some(name) = parse(&filter.pod) {
             errors.extend(self.pod_addresses(&name).await.err());
         }
         if let Some(name) = parse(&filter.service) {

@@ -77,9 +77,10 @@ impl Debugger {
         }
         for policy in all {
             let pods = selected.get(&policy.id).map_or(&[][..], Vec::as_slice);
-            answer
-                .send(Response::Policy(Box::new(describe_policy(&policy, pods))))
-                .await?;
+            let mut info = describe_policy(&policy, pods);
+            let notes = (self.queries).core(move |core| core.policies().empty_selectors(&policy));
+            info.notes = notes.await?;
+            answer.send(Response::Policy(Box::new(info))).await?;
         }
         Ok(())
     }
@@ -181,6 +182,7 @@ fn describe_policy(policy: &Policy, pods: &[&DesiredPod]) -> PolicyInfo {
         pods: names.into_iter().collect(),
         ingress: rules(Direction::Ingress),
         egress: rules(Direction::Egress),
+        notes: Vec::new(),
         problems: faults.chain(BTreeSet::from_iter(failed)).collect(),
     }
 }

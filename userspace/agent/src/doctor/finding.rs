@@ -2,26 +2,9 @@
 
 use std::fmt::Display;
 
-use serde::Serialize;
+use fairlead_api::Severity;
 
-#[derive(Clone, Debug, Serialize)]
-pub struct Finding {
-    pub check: &'static str,
-    pub result: Severity,
-    pub detail: String,
-    /// None if all is well.
-    pub remedy: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Severity {
-    Ok,
-    Warning,
-    Failed,
-}
-
-/// The `result`, `detail` and `remedy` of a [`Finding`].
+/// The `result`, `detail` and `remedy` of a [`Finding`](fairlead_api::Finding).
 pub struct Outcome(pub Severity, pub String, pub Option<String>);
 
 pub fn ok(detail: impl Display) -> Outcome {

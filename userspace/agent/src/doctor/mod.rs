@@ -13,13 +13,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use fairlead_api::{Client, ClientError, Status};
+use fairlead_api::{Client, ClientError, Finding, Status};
 use fairlead_kernel::preflight::{self, Capability};
 use fairlead_kernel::{Datapath, DatapathOptions, Maps, Pins, inventory, objects};
 
 use crate::options::{Mode, spelling};
 use crate::source::kube;
-pub use finding::{Finding, Severity};
 use finding::{Outcome, failed, ok, warning};
 pub use target::Target;
 
@@ -48,7 +47,7 @@ pub fn run_checks(target: &Target) -> Vec<Finding> {
         }),
         ("agent", &|| Ok(agent(target, &answer))),
     ];
-    let run = |(check, run): (_, &dyn Fn() -> Result<Outcome>)| {
+    let run = |(check, run): (&str, &dyn Fn() -> Result<Outcome>)| {
         let Outcome(result, detail, remedy) = run().unwrap_or_else(|error| {
             warning(
                 format!("not checked: {error:#}"),
@@ -56,7 +55,7 @@ pub fn run_checks(target: &Target) -> Vec<Finding> {
             )
         });
         Finding {
-            check,
+            check: check.into(),
             result,
             detail,
             remedy,

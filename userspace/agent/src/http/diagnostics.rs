@@ -40,7 +40,7 @@ pub async fn handle(observer: Arc<Observer>, request: Request) -> Response {
 
 fn flagz(observer: &Observer) -> String {
     let flags = observer.options.flags.iter();
-    let lines = flags.map(|(name, value)| format!("{name}={}\n", logging::printable(value)));
+    let lines = flags.map(|(name, value)| format!("{name}={}\n", fairlead_api::printable(value)));
     format!(
         "\nfairlead flagz\n{UNSTABLE}\n\n{}",
         lines.collect::<String>()

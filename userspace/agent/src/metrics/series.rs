@@ -41,6 +41,7 @@ pub struct Fairlead {
     pub policy_pods_failed: Gauge,
     pub manifest_errors: Gauge,
     pub probes_sent: IntCounter,
+    pub namespace_drops: IntCounterVec,
     pub cni_requests: HistogramVec,
 }
 
@@ -128,6 +129,11 @@ impl Fairlead {
                 "Files and documents that cannot be read.",
             ),
             probes_sent: registry.counter("fairlead_probes_sent_total", "Probes sent to peers."),
+            namespace_drops: registry.counters(
+                "fairlead_namespace_drops_total",
+                &["namespace", "reason"],
+                "Packets dropped or rejected, by the namespace of the pod or Service concerned.",
+            ),
             cni_requests: registry.histograms(
                 "fairlead_cni_request_duration_seconds",
                 &["command", "result"],

@@ -35,7 +35,14 @@ pub fn cleanup(
                 .with_context(|| format!("cannot remove {}", directory.display()))?;
         }
     }
-    crate::pods::remove_file(&fairlead_api::socket_path(state_dir))?;
+    let history = state_dir.join(crate::history::FILE);
+    for file in [
+        history.with_extension("draft"),
+        history,
+        fairlead_api::socket_path(state_dir),
+    ] {
+        crate::pods::remove_file(&file)?;
+    }
     // It stays if it is a mount point, or holds somebody's files.
     let _ = fs::remove_dir(state_dir);
     Ok(())

@@ -11,7 +11,9 @@ use super::choices::spelling;
 use super::flags::{Given, ProxyMode};
 use super::node_ports::NodePortAddresses;
 use super::values;
-use crate::documents::{self, Document, ParseError, disk};
+use fairlead_documents::{self as documents, Document, ParseError};
+
+use crate::disk;
 
 const KIND: &str = "KubeProxyConfiguration";
 const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";

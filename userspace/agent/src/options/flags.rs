@@ -177,6 +177,9 @@ pub(super) struct Given {
     /// 0 to 2 log info, 3 and 4 debug, 5 trace, 6 and up the libraries too [default: 0]
     #[arg(long, short, alias = "v", value_name = "N", help_heading = "Observing")]
     pub verbosity: Option<u8>,
+    /// Keep a history of connections, for `flows` and `policy test` [default: true]
+    #[arg(long, help_heading = "Observing")]
+    pub flow_history: Option<bool>,
     /// Load the programs with their log statements
     #[arg(long, help_heading = "Observing")]
     pub datapath_log: Option<bool>,

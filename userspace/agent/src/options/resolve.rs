@@ -97,6 +97,7 @@ impl Flags {
             profiling: given.profiling.unwrap_or(false),
             log_format: given.logging_format.unwrap_or(LogFormat::Text),
             verbosity: given.verbosity.unwrap_or(0),
+            flow_history: given.flow_history.unwrap_or(true),
             datapath_log: given.datapath_log.unwrap_or(false),
             kubeconfig: given.kubeconfig.filter(|_| given.manifests.is_none()),
             manifests: given.manifests,

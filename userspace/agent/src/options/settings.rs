@@ -73,6 +73,7 @@ pub struct Options {
     pub profiling: bool,
     pub log_format: LogFormat,
     pub verbosity: u8,
+    pub flow_history: bool,
     /// Loads the programs with their log statements, which cost nothing otherwise.
     pub datapath_log: bool,
 

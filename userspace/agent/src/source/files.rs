@@ -17,8 +17,9 @@ use notify::{Config, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 pub use directory::LAST_GOOD_DIR;
 use directory::{Directory, Scan};
 
+pub(crate) use self::manifest::decode_object;
 use super::update::Updates;
-use crate::documents::disk;
+use crate::disk;
 use crate::health::Health;
 use crate::metrics::Metrics;
 

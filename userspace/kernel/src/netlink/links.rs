@@ -94,6 +94,12 @@ impl Netlink {
         Ok(kind.is_some_and(|kind| kind != "noqueue" && kind != "noop"))
     }
 
+    /// The id of the network namespace that holds a veth's other end.
+    pub(crate) fn peer_namespace(&mut self, veth: &str) -> Result<Option<i32>> {
+        let action = || format!("look up the device {veth:?}");
+        (self.get(GetLink(named(veth)), peer_namespace, action)).or_default_on(&[libc::ENODEV])
+    }
+
     /// The other end of a veth, if that is in another network namespace.
     pub(crate) fn peer(&mut self, veth: IfIndex) -> Result<Option<Link>> {
         let action = || "look up a veth's other end".into();

@@ -4,9 +4,10 @@
 //! copy of every map that the programs write. So it leaves nothing behind.
 
 pub(crate) mod frame;
+mod listener;
 mod search;
 mod trace;
 mod walk;
 
 pub use search::Tracer;
-pub use trace::{Connection, Outcome, Step, Trace, TraceResult};
+pub use trace::{Connection, Encapsulation, Listener, Outcome, Step, Trace, TraceResult};

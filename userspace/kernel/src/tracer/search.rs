@@ -60,7 +60,7 @@ impl Tracer {
         let mut walker = Walker::new(&mut self.instance, connection)?;
         let source = walker.source();
         let ports = SOURCE_PORTS.map(Port::new);
-        let first = walker.walk(Port::new(*SOURCE_PORTS.start() - 1))?;
+        let mut first = walker.walk(Port::new(*SOURCE_PORTS.start() - 1))?;
         let mut result = TraceResult {
             source,
             traces: Vec::new(),
@@ -71,6 +71,7 @@ impl Tracer {
         let forwards =
             |it: &Event| it.flags.has(EventFlags::CHOICE) && it.choice.action == Action::FORWARD;
         let Some(event) = frontend_event.filter(forwards) else {
+            walker.find_listener(&mut first)?;
             result.traces.push(first);
             return Ok(result);
         };
@@ -104,6 +105,7 @@ impl Tracer {
         result.untried = if result.is_sticky { 0 } else { unseen.len() };
         result.traces.extend(traces.into_values());
         result.traces.sort_by_key(Trace::backend);
+        (result.traces.iter_mut()).try_for_each(|trace| walker.find_listener(trace))?;
         Ok(result)
     }
 }

@@ -10,6 +10,23 @@ pub struct Connection {
     pub source: Option<IpAddr>,
     pub destination: SocketAddr,
     pub protocol: Protocol,
+    pub encapsulation: Option<Encapsulation>,
+}
+
+/// How another node sends the packet here for direct server return.
+#[derive(Clone, Copy, Debug)]
+pub struct Encapsulation {
+    pub node: IpAddr,
+    pub backend: SocketAddr,
+}
+
+/// Whether a socket takes the connection at its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listener {
+    Found,
+    /// One has the port, but only on the loopback address.
+    OnLoopback,
+    Missing,
 }
 
 /// One run of a program.
@@ -53,6 +70,8 @@ pub struct Trace {
     pub source: IpAddr,
     pub destination: SocketAddr,
     pub outcome: Outcome,
+    /// None if the packet does not end on this node, or the kernel cannot tell.
+    pub listener: Option<Listener>,
 }
 
 impl Trace {

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use fairlead_abi::{DropReason, EventFlags, Exit, IfIndex, LocalFlags, Port, Tuple, V6};
+use fairlead_abi::{DropReason, EventFlags, Exit, IfIndex, LocalFlags, Mac, Port, Tuple, V6};
 use fairlead_model::address::Family;
 use fairlead_model::network::{Link, LinkKind, is_pod_device};
 
-use super::frame;
 use super::trace::{Connection, Outcome, Step, Trace};
+use super::{frame, listener};
 use crate::error::{Context, Result};
 use crate::events::Listener;
 use crate::hooks::{DeviceClass, Direction, Hook, PinnedLinks};
@@ -47,7 +47,11 @@ impl<'a> Walker<'a> {
     pub fn new(instance: &'a mut Instance, connection: Connection) -> Result<Self> {
         let mut netlink = Netlink::open()?;
         let (source, arrives_on) = match connection.source {
-            Some(source) => (source, ingress_device(instance, &mut netlink, source)?),
+            Some(source) => {
+                // An encapsulated packet follows the routes to its backend, as a pod's would.
+                let sender = connection.encapsulation.map_or(source, |it| it.node);
+                (source, ingress_device(instance, &mut netlink, sender)?)
+            }
             None => {
                 let to = connection.destination.ip();
                 let source = match netlink.lookup_route(to, None)? {
@@ -93,7 +97,26 @@ impl<'a> Walker<'a> {
             source: tuple.source.ip(),
             destination: SocketAddr::new(tuple.destination.ip(), tuple.destination_port.number()),
             outcome,
+            listener: None,
         })
+    }
+
+    pub fn find_listener(&mut self, trace: &mut Trace) -> Result<()> {
+        let (programs, protocol) = (&self.instance.programs, self.connection.protocol);
+        trace.listener = listener::find(programs, &mut self.netlink, trace, protocol)?;
+        Ok(())
+    }
+
+    /// The packet as the next program gets it.
+    fn frame(&self, to: Mac, progress: &Progress) -> Result<Vec<u8>> {
+        let frame = frame::first_packet(to, &progress.tuple, self.connection.protocol);
+        let Some(outer) = (self.connection.encapsulation).filter(|_| progress.steps.is_empty())
+        else {
+            return Ok(frame);
+        };
+        let settings = self.instance.live.settings.get(&0)?;
+        let port = settings.map_or(Port::NONE, |it| it.tunnel_port);
+        Ok(frame::encapsulated(&frame, to, outer, port))
     }
 
     fn cross_node(&mut self, progress: &mut Progress) -> Result<Outcome> {
@@ -170,9 +193,6 @@ impl<'a> Walker<'a> {
             Some(class) => class,
         };
         let program = class.program(Hook::Tc(direction));
-        let Instance {
-            programs, events, ..
-        } = &mut *self.instance;
         let place = Place::Tc {
             device: attached_to,
             arrived_on: self.arrives_on,
@@ -182,7 +202,10 @@ impl<'a> Walker<'a> {
             .get(&attached_to)
             .map(|it| it.mac)
             .unwrap_or_default();
-        let frame = frame::first_packet(mac, &progress.tuple, self.connection.protocol);
+        let frame = self.frame(mac, progress)?;
+        let Instance {
+            programs, events, ..
+        } = &mut *self.instance;
         let fd = programs.fd(program)?;
         events.renew()?;
         let verdict = test_run::run(fd, place, &frame, 1)?.verdict;

@@ -50,7 +50,28 @@ impl From<WireLabels> for LabelSet {
     }
 }
 
+impl<'a> FromIterator<(&'a str, &'a str)> for LabelSet {
+    fn from_iter<I: IntoIterator<Item = (&'a str, &'a str)>>(pairs: I) -> Self {
+        let wire = pairs
+            .into_iter()
+            .map(|(key, value)| (key.into(), value.into()));
+        WireLabels::from_iter(wire).into()
+    }
+}
+
+/// As `kubectl` shows labels, with control characters escaped.
+impl fmt::Display for LabelSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pairs = Vec::from_iter(self.pairs().map(|(key, value)| format!("{key}={value}")));
+        write!(f, "{}", pairs.join(",").escape_debug())
+    }
+}
+
 impl LabelSet {
+    pub fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|label| (&*label.key, &*label.value))
+    }
+
     pub fn get(&self, key: &str) -> Option<&str> {
         let found = self.0.binary_search_by(|label| (*label.key).cmp(key));
         found.ok().map(|index| &*self.0[index].value)

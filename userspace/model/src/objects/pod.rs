@@ -22,6 +22,8 @@ const MAX_HOST_PORTS: usize = 1 << 14;
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct PodAttributes {
     pub namespace: Name,
+    /// Its controller, such as `deployment/web`.
+    pub workload: Option<Name>,
     pub labels: LabelSet,
     pub ports: Box<[NamedPort]>,
 }
@@ -34,13 +36,14 @@ impl PodAttributes {
         let (labels, ports) = Default::default();
         Self {
             namespace,
+            workload: None,
             labels,
             ports,
         }
         .intern()
     }
 
-    fn intern(self) -> Profile {
+    pub fn intern(self) -> Profile {
         static PROFILES: Pool<PodAttributes> = Pool::new();
         PROFILES.intern(self)
     }
@@ -176,6 +179,24 @@ struct PodIp {
     ip: Option<String>,
 }
 
+/// The agent reads no ReplicaSets or Jobs, so it goes by how their owners name them.
+fn workload(pod: &Metadata<LabelSet>) -> Option<Name> {
+    let mut owners = pod.owner_references.iter().flatten();
+    let owner = owners.find(|it| it.controller == Some(true))?;
+    let (kind, name) = (owner.kind.as_deref()?, owner.name.as_deref()?);
+    let is_minute = |text: &str| text.len() >= 8 && text.bytes().all(|it| it.is_ascii_digit());
+    let workload = match (kind, name.rsplit_once('-')) {
+        // A static pod's.
+        ("Node", _) => return None,
+        ("ReplicaSet", Some((name, hash))) if pod.labels.get("pod-template-hash") == Some(hash) => {
+            format!("deployment/{name}")
+        }
+        ("Job", Some((name, time))) if is_minute(time) => format!("cronjob/{name}"),
+        _ => format!("{}/{name}", kind.to_lowercase()),
+    };
+    Some(workload.into())
+}
+
 impl From<WirePod> for Pod {
     fn from(
         WirePod {
@@ -214,12 +235,14 @@ impl From<WirePod> for Pod {
         addresses.dedup();
         let created = reader.time("creationTimestamp", metadata.creation_timestamp.as_deref());
         let ObjectKey { namespace, name } = metadata.namespaced_key();
+        let workload = workload(&metadata);
         let labels = metadata.labels;
         Self {
             name,
             uid: (metadata.annotations.mirror_of.or(metadata.uid)).map(|uid| PodUid::of(&uid)),
             profile: PodAttributes {
                 namespace,
+                workload,
                 labels,
                 ports,
             }

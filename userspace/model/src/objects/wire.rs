@@ -27,10 +27,18 @@ pub struct Metadata<L = Labels> {
     pub uid: Option<Box<str>>,
     pub creation_timestamp: Option<String>,
     pub deletion_timestamp: Option<IgnoredAny>,
+    pub owner_references: List<Owner>,
     #[serde(default, deserialize_with = "or_default")]
     pub labels: L,
     #[serde(default, deserialize_with = "or_default")]
     pub annotations: Annotations,
+}
+
+#[derive(Deserialize)]
+pub struct Owner {
+    pub kind: Option<String>,
+    pub name: Option<String>,
+    pub controller: Option<bool>,
 }
 
 impl<L> Metadata<L> {

@@ -44,6 +44,21 @@ impl AddressIndex {
         }
     }
 
+    /// A copy in which a namespace that has gone has no labels of its own.
+    pub fn without_pods(&self) -> Self {
+        Self {
+            namespaces: self.namespaces.clone(),
+            nodes: self.nodes.clone(),
+            node_addresses: self.node_addresses.clone(),
+            ..Self::new(true)
+        }
+    }
+
+    /// The node whose pod range holds the address.
+    pub fn node_of(&self, ip: IpAddr) -> Option<&Arc<Node>> {
+        (self.nodes.values()).find(|node| node.pod_cidrs.iter().any(|range| range.contains(&ip)))
+    }
+
     pub fn pod(&self, key: &ObjectKey) -> Option<&Arc<Pod>> {
         self.pods.get(&key.namespace)?.get(&key.name)
     }
@@ -176,7 +191,7 @@ impl AddressIndex {
         self.change(ip, |this| drop(this.local.remove(&ip)));
     }
 
-    fn profile(&self, ip: IpAddr) -> Option<&Profile> {
+    pub fn profile(&self, ip: IpAddr) -> Option<&Profile> {
         match self.local.get(&ip) {
             Some(local) => local.as_ref(),
             None => self.claims.get(&ip).map(|pod| &pod.profile),

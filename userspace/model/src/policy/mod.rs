@@ -7,22 +7,25 @@
 mod address_index;
 mod blocks;
 mod compile;
+mod dry_run;
 mod layout;
 mod list;
 mod locals;
+mod mismatch;
 mod named_ports;
 mod policies;
-mod predict;
 mod quota;
+mod released;
 mod sets;
 #[cfg(test)]
 mod tests;
 
 pub use blocks::Membership;
 pub use compile::MAX_PAIRS;
+pub use dry_run::{DryRun, Party, PolicyQuery, Prediction};
 pub use list::{Enforcement, Peers, Reason, RuleId, RuleList, Step, StepAction};
 pub use locals::LocalPod;
 pub use policies::{Changes, Config, Policies};
-pub use predict::{PolicyQuery, Prediction};
 pub use quota::{MAX_NAMESPACE_PEERS, MAX_NAMESPACE_RULES};
+pub use released::{NamedPod, Released};
 pub use sets::{Definition, MemberChange, SetId, Term};

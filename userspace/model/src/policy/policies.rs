@@ -13,8 +13,10 @@ use super::compile::Compiler;
 use super::layout::Layout;
 use super::list::{Enforcement, Reason, StepAction};
 use super::locals::{LocalPod, Locals};
+use super::mismatch;
 use super::named_ports::{Lookup, NamedPorts};
 use super::quota::{self, Usage};
+use super::released::{NamedPod, Released};
 use super::sets::{Definition, MemberChange, SetId, Sets};
 use crate::objects::{
     Direction, Kind, Name, Namespace, Object, ObjectKey, PodAttributes, PodUid, Policy, PolicyId,
@@ -46,8 +48,9 @@ pub struct Policies {
     /// By namespace, which is empty for those of the whole cluster.
     pub(super) policies: BTreeMap<Name, BTreeMap<PolicyId, Arc<Policy>>>,
     locals: Locals,
-    sets: Sets,
-    named_ports: NamedPorts,
+    pub(super) sets: Sets,
+    pub(super) named_ports: NamedPorts,
+    released: Released,
     changes_since_check: usize,
 }
 
@@ -60,6 +63,7 @@ impl Policies {
             locals: Locals::default(),
             sets: Sets::default(),
             named_ports: NamedPorts::default(),
+            released: Released::default(),
             changes_since_check: 0,
         }
     }
@@ -82,6 +86,22 @@ impl Policies {
         local.or_else(|| self.address_index.pod_with_address(ip).map(|pod| pod.key()))
     }
 
+    /// The same with its labels, unless it has no name.
+    pub fn named_pod(&self, ip: IpAddr) -> Option<NamedPod> {
+        let key = self.pod_at(ip).filter(|key| !key.name.is_empty())?;
+        let profile = self.address_index.profile(ip).cloned();
+        Some(NamedPod { key, profile })
+    }
+
+    pub fn released(&self) -> &Released {
+        &self.released
+    }
+
+    /// A line for each of the policy's selectors that matches no pod in the cluster.
+    pub fn empty_selectors(&self, policy: &Policy) -> Vec<String> {
+        mismatch::empty_selectors(policy, &self.address_index)
+    }
+
     pub fn knows_namespace(&self, name: &Name) -> bool {
         self.address_index.namespace(name).is_some()
     }
@@ -95,6 +115,7 @@ impl Policies {
         let key = object.key();
         match object {
             Object::Pod(pod) => {
+                self.note_released(&key, &pod.addresses);
                 let changed = self.address_index.set_pod(&key, Some(pod.clone()));
                 if changed {
                     self.locals.follow(&pod, &mut self.address_index);
@@ -110,7 +131,10 @@ impl Policies {
     /// A local pod keeps its last labels for as long as it keeps its addresses.
     pub fn delete(&mut self, kind: Kind, key: &ObjectKey) {
         match kind {
-            Kind::Pod => drop(self.address_index.set_pod(key, None)),
+            Kind::Pod => {
+                self.note_released(key, &[]);
+                self.address_index.set_pod(key, None);
+            }
             Kind::Namespace => self.set_namespace(&key.name, None),
             Kind::Node => self.address_index.set_node(&key.name, None),
             _ => self.set_policy(
@@ -133,7 +157,20 @@ impl Policies {
             .attach(ip, LocalPod::new(key, uid, bare), &mut self.address_index);
     }
 
+    fn note_released(&mut self, key: &ObjectKey, kept: &[IpAddr]) {
+        let Some(old) = self.address_index.pod(key) else {
+            return;
+        };
+        for &ip in old.addresses.iter().filter(|ip| !kept.contains(ip)) {
+            let (key, profile) = (key.clone(), Some(old.profile.clone()));
+            self.released.push(ip, NamedPod { key, profile });
+        }
+    }
+
     pub fn detach(&mut self, ip: IpAddr) {
+        if let Some(pod) = self.named_pod(ip) {
+            self.released.push(ip, pod);
+        }
         if let Some(namespace) = (self.local_pods().get(&ip)).map(|pod| pod.key.namespace.clone()) {
             // Its share of the namespace's quota comes free.
             self.locals.invalidate(|pod| {
@@ -232,7 +269,11 @@ impl Policies {
         changed
     }
 
-    fn compile(&mut self, name: &Name, profile: Option<&Profile>) -> (Enforcement, Vec<Lookup>) {
+    pub(super) fn compile(
+        &mut self,
+        name: &Name,
+        profile: Option<&Profile>,
+    ) -> (Enforcement, Vec<Lookup>) {
         let namespace = self
             .address_index
             .namespace(name)

@@ -130,7 +130,7 @@ fn any_matches(nodes: &[Arc<Node>], selector: &Selector) -> bool {
 }
 
 /// `nodes` are those that hold `ip`.
-pub fn is_gateway_into(block: &Block, ip: IpAddr, nodes: &[Arc<Node>]) -> bool {
+fn is_gateway_into(block: &Block, ip: IpAddr, nodes: &[Arc<Node>]) -> bool {
     let stands_for = |node: &Arc<Node>| {
         (node.primary_ip(Family::of(ip))).is_some_and(|primary| block.contains(primary))
             && node.gateways().any(|gateway| gateway == ip)
@@ -210,6 +210,15 @@ impl Sets {
         entries.sort_unstable();
         entries.dedup_by_key(|(prefix, _)| *prefix);
         entries
+    }
+
+    /// What the set's entries would say of an address with this owner.
+    pub fn membership(&self, id: SetId, ip: IpAddr, owner: &AddressOwner) -> Membership {
+        let position = match self.definition(id)? {
+            Definition::Terms(terms) => terms.iter().position(|term| term.contains(ip, owner)),
+            Definition::Blocks(blocks) => blocks.iter().position(|block| block.contains(ip)),
+        };
+        position.map(|it| it as u32)
     }
 
     /// How many entries a set has.

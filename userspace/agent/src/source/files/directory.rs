@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use fairlead_model::objects::Kind;
 
 use super::manifest::Manifest;
-use crate::documents::disk::{self, Version};
+use crate::disk::{self, Version};
 use crate::source::update::Update;
 
 /// In the state directory: a copy of the last error-free version of each file, so that the last

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fairlead_documents::{self as documents, Document, ParseError};
 use fairlead_model::objects::{Kind, Object, ObjectKey};
+use serde_json::Value;
 use serde_path_to_error::{Deserializer, Track};
-
-use crate::documents::{self, Document, ParseError};
 
 pub type Identity = (Kind, ObjectKey);
 
@@ -26,7 +26,7 @@ impl Manifest {
         let mut keep_all = false;
         let mut invalid = BTreeSet::new();
         let unparsed = documents::read(bytes, |document| {
-            let outcome = match identify(&document) {
+            let outcome = match identify(&document.value) {
                 Ok(Some(identity)) => manifest
                     .add(&identity, &document, previous)
                     .inspect_err(|_| _ = invalid.insert(identity)),
@@ -58,12 +58,7 @@ impl Manifest {
 
     fn add(&mut self, id: &Identity, document: &Document, previous: &Self) -> Result<(), String> {
         let (kind, key) = id;
-        let mut track = Track::new();
-        let decoded = Object::decode(*kind, Deserializer::new(&document.value, &mut track));
-        let new = decoded.map_err(|error| match track.path() {
-            path if path.iter().len() == 0 => format!("{kind} {key}: {error}"),
-            path => format!("{kind} {key}: {path}: {error}"),
-        })?;
+        let new = decode(id, &document.value)?;
         // An unchanged object goes on sharing its memory with the reconcile loop.
         let unchanged = previous.objects.get(id).filter(|old| **old == new);
         let object = unchanged.cloned().unwrap_or(new);
@@ -75,8 +70,21 @@ impl Manifest {
 }
 
 /// None for a kind that Fairlead does not read.
-fn identify(document: &Document) -> Result<Option<Identity>, String> {
-    let (version, name) = (document.text("apiVersion"), document.text("kind"));
+pub fn decode_object(value: &Value) -> Result<Option<Object>, String> {
+    identify(value)?.map(|id| decode(&id, value)).transpose()
+}
+
+fn decode((kind, key): &Identity, value: &Value) -> Result<Object, String> {
+    let mut track = Track::new();
+    let decoded = Object::decode(*kind, Deserializer::new(value, &mut track));
+    decoded.map_err(|error| match track.path() {
+        path if path.iter().len() == 0 => format!("{kind} {key}: {error}"),
+        path => format!("{kind} {key}: {path}: {error}"),
+    })
+}
+
+fn identify(value: &Value) -> Result<Option<Identity>, String> {
+    let [version, name] = ["apiVersion", "kind"].map(|it| value[it].as_str().unwrap_or_default());
     if version.is_empty() || name.is_empty() {
         return Err("this is no Kubernetes object: it needs apiVersion and kind".into());
     }
@@ -102,11 +110,7 @@ fn identify(document: &Document) -> Result<Option<Identity>, String> {
             Err(format!("write apiVersion: {version} and kind: {kind}"))
         });
     };
-    let field = |name: &str| {
-        document.value["metadata"][name]
-            .as_str()
-            .filter(|it| !it.is_empty())
-    };
+    let field = |name: &str| value["metadata"][name].as_str().filter(|it| !it.is_empty());
     let name = field("name").ok_or(format!("this {kind} needs a string as metadata.name"))?;
     let key = match kind.is_namespaced() {
         true => ObjectKey::new(field("namespace").unwrap_or("default"), name),

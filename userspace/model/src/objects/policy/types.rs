@@ -143,6 +143,11 @@ impl PortRange {
         }
     }
 
+    pub fn contains(&self, protocol: Protocol, port: u16) -> bool {
+        self.protocol == Protocol::ANY
+            || (self.protocol == protocol && (self.first..=self.last).contains(&port))
+    }
+
     pub(super) fn checked(protocol: Protocol, first: u16, last: u16) -> Result<PolicyPort, String> {
         if first == 0 || last < first {
             return Err(format!("{first} to {last} is not a range of ports"));

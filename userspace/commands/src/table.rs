@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use fairlead_agent::logging::printable;
+use fairlead_api::printable;
 
 /// Rows are held back this many at a time. Columns only ever widen from one batch to the next.
 const BATCH: usize = 1000;

@@ -1,32 +1,9 @@
 //! `fairlead pod list` and `fairlead policy list`.
 
-use anyhow::{Result, bail};
-use fairlead_api::{Client, PodInfo, PolicyInfo, Request, Response};
+use fairlead_api::{PodInfo, PolicyInfo};
 
-use crate::output::{Output, Rows};
+use crate::output::Rows;
 use crate::service::joined;
-
-pub fn pods(agent: &Client, namespace: Option<String>, out: &mut Output) -> Result<()> {
-    out.list(
-        agent
-            .stream(&Request::ListPods { namespace })?
-            .map(|response| match response? {
-                Response::Pod(pod) => Ok(*pod),
-                _ => bail!("the agent's answer is not a pod"),
-            }),
-    )
-}
-
-pub fn policies(agent: &Client, namespace: Option<String>, out: &mut Output) -> Result<()> {
-    out.list(
-        agent
-            .stream(&Request::ListPolicies { namespace })?
-            .map(|response| match response? {
-                Response::Policy(policy) => Ok(*policy),
-                _ => bail!("the agent's answer is not a policy"),
-            }),
-    )
-}
 
 impl Rows for PodInfo {
     fn header(_: bool) -> Vec<&'static str> {
@@ -77,7 +54,7 @@ impl Rows for PolicyInfo {
         ]
     }
 
-    /// One for each rule, one for what a NetworkPolicy leaves denied, and one for each problem.
+    /// One for its subject, one for each rule, one for what a NetworkPolicy leaves denied, and one for each note and problem.
     fn rows(&self, wide: bool) -> Vec<Vec<String>> {
         let tier = self
             .priority
@@ -87,7 +64,7 @@ impl Rows for PolicyInfo {
         } else {
             self.pods.len().to_string()
         };
-        let mut rules = Vec::new();
+        let mut rules = vec![["<selects>", "", "", &self.subject].map(Into::into)];
         for (direction, all) in [("ingress", &self.ingress), ("egress", &self.egress)] {
             for (index, rule) in all.iter().flatten().enumerate() {
                 let (ports, peers) = (rule.ports.join(","), rule.peers.join("; "));
@@ -102,14 +79,12 @@ impl Rows for PolicyInfo {
                 rules.push([direction, "Isolate", "", ""].map(Into::into));
             }
         }
+        rules.extend((self.notes.iter()).map(|it| ["<note>", "", "", it].map(Into::into)));
         rules.extend(
             self.problems
                 .iter()
                 .map(|it| ["<problem>", "", "", it].map(Into::into)),
         );
-        if rules.is_empty() {
-            rules.push(Default::default());
-        }
         let start = [self.namespace.clone(), self.name.clone(), tier, pods];
         rules
             .into_iter()

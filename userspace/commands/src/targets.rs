@@ -9,17 +9,17 @@ use fairlead_api::{Destination, ExplainRequest, Filter, ObjectName, Source, Tran
 #[derive(Debug, Args)]
 pub struct Scope {
     /// Only this namespace
-    #[arg(short, long)]
+    #[arg(short, long, global = true)]
     namespace: Option<String>,
     /// Every namespace, which is the default
-    #[arg(short = 'A', long)]
+    #[arg(short = 'A', long, global = true)]
     all_namespaces: bool,
 }
 
 impl Scope {
     /// As in kubectl, `-A` overrides `-n`.
-    pub fn namespace(self) -> Option<String> {
-        self.namespace.filter(|_| !self.all_namespaces)
+    pub fn namespace(&self) -> Option<String> {
+        self.namespace.clone().filter(|_| !self.all_namespaces)
     }
 }
 
@@ -53,16 +53,14 @@ enum Family {
 
 impl From<ExplainArguments> for ExplainRequest {
     fn from(given: ExplainArguments) -> Self {
+        let protocol = match given.protocol {
+            Protocol::Tcp => Transport::Tcp,
+            Protocol::Udp => Transport::Udp,
+            Protocol::Sctp => Transport::Sctp,
+        };
         Self {
-            from: given.from,
-            to: given.to.0,
-            port: given.to.1,
-            protocol: match given.protocol {
-                Protocol::Tcp => Transport::Tcp,
-                Protocol::Udp => Transport::Udp,
-                Protocol::Sctp => Transport::Sctp,
-            },
             ipv6: given.family.map(|family| family == Family::Ipv6),
+            ..Self::new(given.from, given.to.0, given.to.1, protocol)
         }
     }
 }
@@ -109,9 +107,7 @@ fn destination(text: &str) -> Result<(Destination, u16), &'static str> {
 }
 
 #[derive(Debug, Args)]
-pub struct FilterArguments {
-    #[command(flatten)]
-    scope: Scope,
+pub struct Selection {
     /// Only connections to or from this pod
     #[arg(long, value_name = "[NS/]NAME")]
     pod: Option<String>,
@@ -123,32 +119,44 @@ pub struct FilterArguments {
     port: Option<u16>,
 }
 
-impl From<FilterArguments> for Filter {
-    fn from(given: FilterArguments) -> Self {
-        let namespace = given.scope.namespace();
-        let qualify = |name: String| match name.contains('/') {
-            true => name,
+impl Selection {
+    pub fn filter(&self, namespace: Option<String>) -> Filter {
+        let qualify = |name: &String| match name.contains('/') {
+            true => name.clone(),
             false => format!("{}/{name}", namespace.as_deref().unwrap_or("default")),
         };
-        Self {
-            pod: given.pod.map(qualify),
-            service: given.service.map(qualify),
-            port: given.port,
+        Filter {
+            pod: self.pod.as_ref().map(qualify),
+            service: self.service.as_ref().map(qualify),
+            port: self.port,
             namespace,
         }
     }
 }
 
 #[derive(Debug, Args)]
-pub struct MonitorArguments {
-    #[command(flatten)]
-    pub filter: FilterArguments,
+pub struct Verdicts {
     /// Only these verdicts: forward, drop or reject
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = verdict)]
     pub verdict: Vec<Verdict>,
-    /// Only what audit mode lets through, open connections included
+    /// Only what audit mode lets through
     #[arg(long)]
     pub audited: bool,
+}
+
+impl Verdicts {
+    pub fn admits(&self, verdict: Verdict, is_audited: bool) -> bool {
+        (self.verdict.is_empty() || self.verdict.contains(&verdict))
+            && (is_audited || !self.audited)
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct MonitorArguments {
+    #[command(flatten)]
+    pub selection: Selection,
+    #[command(flatten)]
+    pub verdicts: Verdicts,
     /// Exit after this many events
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub count: Option<u64>,

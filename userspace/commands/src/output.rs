@@ -1,10 +1,11 @@
 //! Printing in the format that `-o` names. Listings are printed as they arrive.
 
-use std::io::{self, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use fairlead_api::Verdict;
+use fairlead_api::{Verdict, printable};
 use serde::Serialize;
 
 use crate::table::Table;
@@ -15,6 +16,56 @@ pub enum Format {
     Wide,
     Json,
     Yaml,
+    /// Only for `flows`
+    Html,
+}
+
+impl Format {
+    pub fn check(self, command_draws: bool) -> Result<()> {
+        ensure!(
+            self != Self::Html || command_draws,
+            "only `flows` takes -o html"
+        );
+        Ok(())
+    }
+}
+
+/// Runs a command that prints to standard output.
+pub fn print(
+    format: Format,
+    command: impl FnOnce(&mut Output) -> Result<ExitCode>,
+) -> Result<ExitCode> {
+    let is_plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+    let mut stdout = BufWriter::new(io::stdout().lock());
+    let mut out = Output::new(format, &mut stdout);
+    out.palette.is_on = io::stdout().is_terminal() && !is_plain;
+    let mut code = ExitCode::SUCCESS;
+    match command(&mut out)
+        .map(|it| code = it)
+        .and_then(|()| out.flush())
+    {
+        Err(error) if !is_closed_pipe(&error) => Err(error),
+        _ => Ok(code),
+    }
+}
+
+/// The reader, such as `head`, has seen enough.
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let error = error.downcast_ref::<io::Error>();
+    error.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Prints a command's error, if it had one.
+pub fn exit_code(outcome: Result<ExitCode>) -> ExitCode {
+    outcome.unwrap_or_else(|error| {
+        format!("error: {error:#}").lines().for_each(note);
+        ExitCode::FAILURE
+    })
+}
+
+/// A line for people, on standard error.
+pub fn note(line: &str) {
+    let _ = writeln!(io::stderr(), "{}", printable(line));
 }
 
 /// What a listing shows as a table.
@@ -46,7 +97,7 @@ impl Palette {
     pub fn verdict(self, verdict: Verdict, width: usize) -> String {
         let colour = match verdict {
             Verdict::Forward => Colour::Green,
-            Verdict::Reject => Colour::Yellow,
+            Verdict::Reject | Verdict::Unknown => Colour::Yellow,
             Verdict::Drop => Colour::Red,
         };
         self.paint(colour, verdict.label(), width)
@@ -55,7 +106,7 @@ impl Palette {
 
 pub struct Output<'a> {
     pub palette: Palette,
-    format: Format,
+    pub format: Format,
     out: &'a mut dyn Write,
 }
 
@@ -68,6 +119,27 @@ impl<'a> Output<'a> {
         }
     }
 
+    pub fn is_text(&self) -> bool {
+        matches!(self.format, Format::Table | Format::Wide)
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        Ok(self.out.flush()?)
+    }
+
+    /// Prints text that is already in its format.
+    pub fn text(&mut self, text: &str) -> Result<()> {
+        Ok(self.out.write_all(text.as_bytes())?)
+    }
+
+    /// A closing sentence. It goes to standard error where it would spoil JSON or YAML.
+    pub fn summary(&mut self, sentence: &str) -> Result<()> {
+        if self.is_text() {
+            return self.text(&(printable(sentence) + "\n"));
+        }
+        self.flush().map(|()| note(sentence))
+    }
+
     /// Prints one value. `as_text` is told whether to be wide.
     pub fn one(
         &mut self,
@@ -75,7 +147,9 @@ impl<'a> Output<'a> {
         as_text: impl FnOnce(&mut dyn Write, bool) -> io::Result<()>,
     ) -> Result<()> {
         match self.format {
-            Format::Table | Format::Wide => as_text(self.out, self.format == Format::Wide)?,
+            Format::Table | Format::Wide | Format::Html => {
+                as_text(self.out, self.format == Format::Wide)?
+            }
             Format::Json => writeln!(self.out, "{}", serde_json::to_string_pretty(value)?)?,
             Format::Yaml => write!(self.out, "{}", serde_saphyr::to_string(value)?)?,
         }
@@ -91,7 +165,7 @@ impl<'a> Output<'a> {
         match self.format {
             Format::Json => writeln!(self.out, "{}", serde_json::to_string(value)?)?,
             Format::Yaml => write!(self.out, "---\n{}", serde_saphyr::to_string(value)?)?,
-            Format::Table | Format::Wide => self.one(value, as_text)?,
+            Format::Table | Format::Wide | Format::Html => self.one(value, as_text)?,
         }
         Ok(self.out.flush()?)
     }
@@ -104,7 +178,7 @@ impl<'a> Output<'a> {
     ) -> Result<()> {
         let mut empty = true;
         match self.format {
-            Format::Table | Format::Wide => {
+            Format::Table | Format::Wide | Format::Html => {
                 let wide = self.format == Format::Wide;
                 let mut table = Table::new(self.out, &T::header(wide));
                 for item in items {
@@ -137,9 +211,9 @@ impl<'a> Output<'a> {
     }
 }
 
-#[cfg(test)]
-pub fn printed(format: Format, print: impl FnOnce(&mut Output) -> Result<()>) -> String {
+/// What a command prints, for tests.
+pub fn printed(format: Format, print: impl FnOnce(&mut Output) -> Result<()>) -> Result<String> {
     let mut text = Vec::new();
-    print(&mut Output::new(format, &mut text)).unwrap();
-    String::from_utf8(text).unwrap()
+    print(&mut Output::new(format, &mut text))?;
+    Ok(String::from_utf8(text)?)
 }

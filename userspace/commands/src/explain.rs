@@ -1,29 +1,17 @@
-//! `fairlead explain`.
+//! Prints the answer of `explain`.
 
 use std::io::{self, Write};
-use std::time::Duration;
 
-use anyhow::{Result, bail};
-use fairlead_agent::logging::printable;
+use anyhow::Result;
 use fairlead_api::{
-    Client, ExitKind, ExplainRequest, Explanation, FlowEndpoint, FrontendMatch, PacketPath,
-    PathExit, PolicyDecision, Request, Response, Verdict,
+    ExitKind, Explanation, FlowEndpoint, FrontendMatch, PacketPath, PathExit, PolicyDecision,
+    Verdict, printable,
 };
 
 use crate::output::{Output, Palette};
 
 /// How many paths of each verdict are shown without `-o wide`.
 const MAX_SHOWN: usize = 4;
-/// The first request waits for the kernel to verify the programs.
-const TIMEOUT: Duration = Duration::from_secs(120);
-
-pub fn show(agent: &Client, request: ExplainRequest, out: &mut Output) -> Result<()> {
-    let agent = agent.clone().with_timeout(TIMEOUT);
-    let Response::Explanation(explanation) = agent.call(&Request::Explain(request))? else {
-        bail!("the agent's answer is not an explanation");
-    };
-    print(&explanation, out)
-}
 
 pub fn print(explanation: &Explanation, out: &mut Output) -> Result<()> {
     let palette = out.palette;
@@ -64,7 +52,12 @@ impl Page<'_> {
                 )?;
             }
         }
-        for verdict in [Verdict::Drop, Verdict::Reject, Verdict::Forward] {
+        for verdict in [
+            Verdict::Drop,
+            Verdict::Reject,
+            Verdict::Unknown,
+            Verdict::Forward,
+        ] {
             let mut paths = explanation
                 .paths
                 .iter()
@@ -100,9 +93,16 @@ impl Page<'_> {
             ),
             false => String::new(),
         };
+        let is_modelled =
+            |path: &PacketPath| path.next.is_some() || path.policy.iter().any(|it| it.modelled);
+        let doubt = match explanation.paths.iter().any(is_modelled) {
+            true if explanation.verdict == Verdict::Unknown => ", as another node decides",
+            true => ", expected: another node was not asked, which `kubectl fairlead explain` does",
+            false => "",
+        };
         writeln!(
             self.text,
-            "Verdict:   {}{share}",
+            "Verdict:   {}{share}{doubt}",
             self.palette.verdict(explanation.verdict, 0)
         )
     }
@@ -114,29 +114,54 @@ impl Page<'_> {
             self.line("Backend:", &endpoint(backend))?;
         }
         let mut line = |label: &str, value: &str| self.line(&format!("{indent}{label}"), value);
-        let (modelled, local): (Vec<_>, Vec<_>) =
-            (path.policy.iter()).partition(|it| it.modelled && it.direction == "ingress");
-        for verdict in local {
-            line(direction(verdict), &decision(verdict))?;
-        }
+        let decisions = |wanted: &str| {
+            let of_direction = path.policy.iter().filter(|it| it.direction == wanted);
+            Vec::from_iter(of_direction.flat_map(|it| {
+                let mismatches = it.mismatches.iter().map(|line| ("", line.clone()));
+                [(direction(it), decision(it))]
+                    .into_iter()
+                    .chain(mismatches)
+            }))
+        };
+        let mut lines = decisions("egress");
         if let Some(exit) = &path.exit {
-            line(
-                "Source:",
-                &path
-                    .snat
-                    .map_or("kept".into(), |ip| format!("translated to {ip}")),
-            )?;
-            line("Exit:", &next_hop(exit, node))?;
+            let source = path
+                .snat
+                .map_or("kept".into(), |ip| format!("translated to {ip}"));
+            lines.extend([("Source:", source), ("Exit:", next_hop(exit, node))]);
         }
-        for verdict in modelled {
-            line(direction(verdict), &decision(verdict))?;
+        for hop in &path.hops {
+            let mut what = format!("on {}", hop.node);
+            what.extend(hop.snat.map(|ip| format!(", from {ip}")));
+            what.extend(
+                hop.exit
+                    .as_ref()
+                    .map(|exit| format!(", {}", next_hop(exit, &hop.node))),
+            );
+            lines.push(("Then:", what));
         }
+        lines.extend(
+            (path.next.iter())
+                .map(|next| ("Then:", format!("on {}, which was not asked", next.node))),
+        );
+        lines.extend(decisions("ingress"));
+        lines.extend(
+            (path.listening == Some(true)).then(|| ("Socket:", "one listens there".into())),
+        );
+        lines
+            .iter()
+            .try_for_each(|(label, value)| line(label, value))?;
         if let Some(failure) = &path.failure {
             line("Cause:", &format!("{} ({})", failure.cause, failure.reason))?;
             line("Remedy:", &failure.remedy)?;
         }
         if self.wide {
-            self.line(&format!("{indent}Hooks:"), &path.hooks.join(", "))?;
+            let later = (path.hops.iter())
+                .map(|hop| format!("; on {}: {}", hop.node, hop.hooks.join(", ")));
+            self.line(
+                &format!("{indent}Hooks:"),
+                &(path.hooks.join(", ") + &String::from_iter(later)),
+            )?;
         }
         Ok(())
     }

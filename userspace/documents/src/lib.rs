@@ -1,6 +1,5 @@
 //! Parses YAML and JSON files into documents. An error in one document does not affect the others.
 
-pub mod disk;
 #[cfg(test)]
 mod tests;
 mod text;

@@ -3,11 +3,8 @@
 use std::io::{self, Write};
 use std::net::SocketAddr;
 
-use anyhow::{Result, bail};
-use fairlead_api::{
-    BackendList, Client, FrontendInfo, FrontendKind, Handling, ObjectName, PortInfo, Request,
-    Response, ServiceInfo,
-};
+use anyhow::Result;
+use fairlead_api::{BackendList, FrontendInfo, FrontendKind, Handling, PortInfo, ServiceInfo};
 
 use crate::output::{Output, Rows};
 use crate::table::Table;
@@ -15,35 +12,8 @@ use crate::table::Table;
 /// How many backends are listed without `-o wide`.
 const MAX_SHOWN: usize = 3;
 
-pub fn list(agent: &Client, namespace: Option<String>, out: &mut Output) -> Result<()> {
-    out.list(services(agent, &Request::ListServices { namespace })?)
-}
-
-pub fn show(agent: &Client, name: &str, namespace: Option<&str>, out: &mut Output) -> Result<()> {
-    let (namespace, name) = name
-        .split_once('/')
-        .unwrap_or((namespace.unwrap_or("default"), name));
-    let wanted = ObjectName {
-        namespace: namespace.into(),
-        name: name.into(),
-    };
-    let found = services(agent, &Request::GetService(wanted.clone()))?
-        .next()
-        .transpose()?;
-    let Some(service) = found else {
-        bail!("this node knows no Service {wanted}: see `fairlead service list`");
-    };
-    out.one(&service, |text, _| describe(&service, text))
-}
-
-fn services(
-    agent: &Client,
-    request: &Request,
-) -> Result<impl Iterator<Item = Result<ServiceInfo>> + use<>> {
-    Ok(agent.stream(request)?.map(|response| match response? {
-        Response::Service(service) => Ok(*service),
-        _ => bail!("the agent's answer is not a Service"),
-    }))
+pub fn print(service: &ServiceInfo, out: &mut Output) -> Result<()> {
+    out.one(service, |text, _| describe(service, text))
 }
 
 impl Rows for ServiceInfo {
@@ -263,6 +233,7 @@ mod tests {
         printed(format, |out| {
             out.list(std::iter::repeat_with(service).take(count))
         })
+        .unwrap()
     }
 
     #[test]

@@ -1,34 +1,34 @@
-//! `fairlead monitor` and `fairlead conntrack list`.
+//! Prints the events of `monitor` and the flows of `conntrack list`.
 
-use std::io::{self, Write};
+use std::collections::HashSet;
+use std::ops::ControlFlow;
 
 use anyhow::{Result, bail};
-use fairlead_agent::logging::printable;
-use fairlead_api::{
-    Client, Connection, Filter, FlowEndpoint, FlowEvent, FlowInfo, Request, Response,
-};
+use fairlead_api::{Connection, FlowEndpoint, FlowEvent, FlowInfo, Response, printable};
 use serde_json::json;
 
-use crate::output::{Output, Rows};
+use crate::output::{Output, Rows, note};
 use crate::targets::MonitorArguments;
 
-pub fn monitor(agent: &Client, watch: MonitorArguments, out: &mut Output) -> Result<()> {
-    let request = Request::Monitor {
-        filter: watch.filter.into(),
-        verdicts: watch.verdict,
-        audited: watch.audited,
-    };
-    let (mut is_announced, mut shown) = (false, 0);
-    for response in agent.stream(&request)? {
-        match response? {
-            Response::Listening if is_announced => {}
-            Response::Listening => {
-                is_announced = true;
-                let _ = writeln!(io::stderr(), "listening for new flows and drops");
-            }
-            Response::Warning { message } => {
-                let _ = writeln!(io::stderr(), "warning: {}", printable(&message));
-            }
+pub struct Monitor {
+    /// How many more events to show.
+    left: Option<u64>,
+    /// Each is said once, however many nodes or heartbeats repeat it.
+    said: HashSet<String>,
+}
+
+impl Monitor {
+    pub fn new(watch: &MonitorArguments) -> Self {
+        Self {
+            left: watch.count,
+            said: HashSet::new(),
+        }
+    }
+
+    pub fn show(&mut self, response: Response, out: &mut Output) -> Result<ControlFlow<()>> {
+        match response {
+            Response::Listening => self.say("listening for new flows and drops".into()),
+            Response::Warning { message } => self.say(format!("warning: {message}")),
             Response::Lost { events } => {
                 out.record(&json!({ "lost": events }), |text, _| {
                     writeln!(text, "lost {events} events")
@@ -36,15 +36,23 @@ pub fn monitor(agent: &Client, watch: MonitorArguments, out: &mut Output) -> Res
             }
             Response::Event(event) => {
                 print(&event, out)?;
-                shown += 1;
-                if watch.count == Some(shown) {
-                    break;
-                }
+                self.left = self.left.map(|left| left - 1);
             }
             _ => bail!("the agent's answer is not an event"),
         }
+        Ok(if self.left == Some(0) {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        })
     }
-    Ok(())
+
+    fn say(&mut self, line: String) {
+        if !self.said.contains(&line) {
+            note(&line);
+            self.said.insert(line);
+        }
+    }
 }
 
 pub fn print(event: &FlowEvent, out: &mut Output) -> Result<()> {
@@ -61,6 +69,10 @@ pub fn print(event: &FlowEvent, out: &mut Output) -> Result<()> {
         line.extend(event.connection.snat.map(|ip| format!(" as {ip}")));
         line.extend(event.reply.then_some(" (reply)"));
         line.extend(wide.then(|| format!(" on {}", event.device)));
+        line.extend(
+            (wide && !event.nodes.is_empty())
+                .then(|| format!(" of {}", event.nodes.join(", then "))),
+        );
         line.extend(event.reason.as_ref().map(|reason| format!("  {reason}")));
         for decision in event.policy.iter().filter(|it| wide || !it.allowed) {
             let audited = if decision.audited { ", audited" } else { "" };
@@ -69,19 +81,6 @@ pub fn print(event: &FlowEvent, out: &mut Output) -> Result<()> {
         let clock = event.time.split_once('T').map_or(&*event.time, |it| it.1);
         writeln!(text, "{} {verdict} {}", printable(clock), printable(&line))
     })
-}
-
-pub fn entries(
-    agent: &Client,
-    filter: Filter,
-) -> Result<impl Iterator<Item = Result<FlowInfo>> + use<>> {
-    let responses = agent.stream(&Request::ListFlows(filter))?;
-    Ok(responses
-        .filter(|it| !matches!(it, Ok(Response::Listening)))
-        .map(|response| match response? {
-            Response::Flow(flow) => Ok(*flow),
-            _ => bail!("the agent's answer is not a flow"),
-        }))
 }
 
 /// The source, destination and backend, by name where they have one.

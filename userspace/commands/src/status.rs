@@ -3,15 +3,14 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use fairlead_api::{Client, DatapathStatus, Status};
+use fairlead_api::{DatapathStatus, Status};
 
 use crate::output::Output;
 use crate::table::Table;
 
-pub fn show(agent: &Client, out: &mut Output) -> Result<()> {
-    let status = agent.status()?;
-    out.one(&status, |text, wide| {
-        summary(&status, text)?;
+pub fn print(status: &Status, out: &mut Output) -> Result<()> {
+    out.one(status, |text, wide| {
+        summary(status, text)?;
         datapath(&status.datapath, text, wide)
     })
 }
@@ -109,7 +108,7 @@ fn section<const N: usize>(
     table.finish()
 }
 
-fn age(seconds: u64) -> String {
+pub fn age(seconds: u64) -> String {
     match seconds {
         0..120 => format!("{seconds}s"),
         120..7200 => format!("{}m", seconds / 60),

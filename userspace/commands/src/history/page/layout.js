@@ -1,0 +1,85 @@
+// Places boxes in columns, so that most connections run from left to right.
+
+/** @typedef {{id: string, title: string, subtitle: string, kind: string, x: number, y: number}} Box */
+/** @typedef {{id: string, from: Box, to: Box, kind: string, flows: Flow[]}} Edge */
+
+const BOX = { width: 170, height: 40, columnGap: 70, rowGap: 18, margin: 24 };
+const MAX_ROWS = 20;
+
+/**
+ * The length of the longest chain of clients that leads to each box. A cycle is cut where it closes.
+ * @param {Box[]} boxes
+ * @param {Map<Box, Box[]>} clients
+ * @returns {Map<Box, number>}
+ */
+function depths(boxes, clients) {
+  const depth = new Map();
+  const visit = (/** @type {Box} */ box) => {
+    if (!depth.has(box)) {
+      depth.set(box, -1);
+      depth.set(box, Math.max(-1, ...clients.get(box).map(visit)) + 1);
+    }
+    return depth.get(box);
+  };
+  boxes.forEach(visit);
+  return depth;
+}
+
+/**
+ * Sets each box's position, and returns the size of the whole. Text is never scaled down to fit.
+ * @param {Box[]} boxes
+ * @param {Edge[]} edges
+ * @returns {{width: number, height: number}}
+ */
+function layOut(boxes, edges) {
+  const clients = new Map(boxes.map((box) => [box, []]));
+  edges.forEach((edge) => clients.get(edge.to).push(edge.from));
+  const depth = depths(boxes, clients);
+  // Long chains share columns, so that the map stays about as wide as it is high.
+  const deepest = Math.max(0, ...depth.values());
+  const share = Math.ceil((deepest + 1) / Math.max(6, Math.ceil(Math.sqrt(boxes.length) * 0.7)));
+  const layers = [];
+  boxes.forEach((box) => (layers[Math.floor(depth.get(box) / share)] ??= []).push(box));
+  const parts = (/** @type {Box[]} */ layer) => Math.ceil(layer.length / MAX_ROWS);
+  const rows = Math.max(1, ...layers.flat(0).map((layer) => Math.ceil(layer.length / parts(layer))));
+  const pitch = BOX.height + BOX.rowGap;
+  const placed = new Set();
+  let x = BOX.margin;
+  for (const layer of layers.flat(0)) {
+    // Beside its clients, which leaves fewer lines to cross.
+    const pull = (/** @type {Box} */ box) => {
+      const known = clients.get(box).filter((client) => placed.has(client));
+      return known.reduce((sum, client) => sum + client.y, 0) / Math.max(1, known.length);
+    };
+    layer.sort((one, other) => pull(one) - pull(other) || one.id.localeCompare(other.id));
+    const columns = parts(layer);
+    const top = BOX.margin + ((rows - Math.ceil(layer.length / columns)) * pitch) / 2;
+    layer.forEach((box, index) => {
+      box.x = x + (index % columns) * (BOX.width + BOX.columnGap);
+      box.y = top + Math.floor(index / columns) * pitch;
+      placed.add(box);
+    });
+    x += columns * (BOX.width + BOX.columnGap);
+  }
+  return { width: x + BOX.margin, height: rows * pitch + 2 * BOX.margin };
+}
+
+/**
+ * The curve of an edge, and its arrowhead.
+ * @param {Edge} edge
+ * @returns {{line: string, head: string}}
+ */
+function route({ from, to, kind }) {
+  // A pair of boxes may have an edge of each kind.
+  const middle = BOX.height / 2 + { forward: 0, audited: -9, denied: 9 }[kind];
+  const [y1, y2] = [from.y + middle - (from === to ? 12 : 0), to.y + middle];
+  const [leavesRight, entersLeft] = [to.x >= from.x, to.x > from.x];
+  const x1 = from.x + (leavesRight ? BOX.width : 0);
+  const x2 = to.x + (entersLeft ? 0 : BOX.width);
+  const bend = to.x === from.x ? BOX.columnGap * 0.6 : Math.abs(x2 - x1) / 2;
+  const [out, back] = [leavesRight ? bend : -bend, entersLeft ? -1 : 1];
+  return {
+    line: `M${x1},${y1} C${x1 + out},${y1} ${x2 + back * bend},${y2} ${x2 + back * 7},${y2}`,
+    head: `M${x2},${y2} l${back * 9},-4.5 v9 z`,
+  };
+}
