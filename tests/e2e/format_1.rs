@@ -174,6 +174,12 @@ pub fn migrate(recording: &Recording) {
             );
         }
         replay(datapath.programs());
+
+        // The programs of a resize keep other code again, which a guest's verifier must see too.
+        drop(datapath);
+        let resize = SteppedMove::begin(PROGRAMS, bpffs, 8192).unwrap();
+        replay(resize.programs());
+        resize.programs().fd(programs::MOVE_FLOW).unwrap();
     });
 
     for name in [

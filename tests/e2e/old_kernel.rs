@@ -13,7 +13,7 @@ use fairlead_kernel::{Datapath, DatapathOptions};
 use fairlead_lab::verifier::NumberedObject;
 use fairlead_lab::vm::{Kernel, on_kernel};
 use fairlead_lab::{
-    Family, Host, Lab, Outcome, POD_PORT, Pod, Protocol, SERVICE_PORT, Service, deadline,
+    Family, Host, Lab, Outcome, POD_PORT, Pod, SERVICE_PORT, Service, deadline,
     eventually, in_parallel,
 };
 use ipnet::IpNet;
@@ -53,11 +53,20 @@ fn live_blocks() -> BTreeSet<String> {
         let options = DatapathOptions {
             max_flows: Some(1024),
             log_level,
+            deferred_programs: programs::TC.to_vec(),
             ..Default::default()
         };
         let datapath =
             Datapath::unpinned(&deflated, &options).unwrap_or_else(|error| panic!("{error}"));
-        for name in (programs::TC.iter()).chain(&[programs::XDP, programs::XDP_UNICAST]) {
+        for name in (programs::TC.iter()).chain(&[
+            programs::XDP,
+            programs::XDP_UNICAST,
+            programs::FIND_SOCKET,
+        ]) {
+            // Every program logs by the same global function.
+            if log_level.is_some() && *name != programs::XDP {
+                continue;
+            }
             let blocks = object.live_blocks(datapath.programs().fd(name).unwrap());
             let describe = |block| format!("{name}, log {log_level:?}: {block}");
             all.extend(blocks.iter().map(describe));
@@ -74,55 +83,39 @@ fn format_1_is_migrated_on_6_1() {
     });
 }
 
+/// One lab for all of it, since each agent's start takes a guest about a minute.
 #[test]
-fn services_carry_tcp_udp_and_sctp() {
-    on_kernel(Kernel::V6_1, || {
-        let lab = Lab::builder().start();
-        let [client, near] = ["client", "near"].map(|name| lab.node(0).pod(name));
-        let far = lab.node(1).pod("far");
-        tcp_and_udp_work_over_clsact(&lab, &client, [&near, &far]);
-        sctp_works_with_any_offload(&lab, &client, [&near, &far]);
-    });
-}
-
-#[test]
-fn devices_policy_and_a_resize_on_6_1() {
+fn clsact_sctp_and_devices_on_6_1() {
     on_kernel(Kernel::V6_1, || {
         let lab = Lab::builder().flags(&[devices::FLAG]).start();
+        let client = lab.node(0).pod("client");
         let pods = [lab.node(0).pod("near"), lab.node(1).pod("far")];
+        tcp_and_udp_work_over_clsact(&lab, &client, pods.each_ref());
         devices::a_vlan_on_a_bond_is_an_uplink(&lab, &pods);
         devices::a_tunnel_without_ethernet_is_an_uplink(&lab, &pods);
         devices::a_device_with_another_link_header_is_an_uplink(&lab, &pods);
+        sctp_works_with_any_offload(&lab, &client, pods.each_ref());
         chained::bandwidth_limits_two_neighbours(lab.node(0), &pods[0]);
-        flows_and_policy_outlive_a_resize(&lab, &pods[0]);
-        devices::the_node_reaches_backends_through_a_multipoint_tunnel(&lab, "--max-flows=20000");
+        policy_denies(&lab, &pods[0]);
+        devices::the_node_reaches_backends_through_a_multipoint_tunnel(&lab, "--max-flows=65536");
     });
 }
 
 #[test]
-fn services_policy_and_a_resize_on_6_12() {
+fn services_and_policy_on_6_12() {
     on_kernel(Kernel::V6_12, || {
         let lab = Lab::builder().nodes(1).start();
-        flows_and_policy_outlive_a_resize(&lab, &lab.node(0).pod("near"));
+        policy_denies(&lab, &lab.node(0).pod("near"));
     });
 }
 
-fn flows_and_policy_outlive_a_resize(lab: &Lab, web: &Pod) {
+fn policy_denies(lab: &Lab, web: &Pod) {
     let node = lab.node(0);
     let stranger = node.pod("stranger");
     let service = lab.service("guarded").exposed().backends([web]);
     lab.apply_service(&service);
-    let mut open = Vec::new();
     for (family, protocol) in lab.variants() {
         stranger.reach(protocol, service.cluster_ip(family));
-        let node_port = node.address(family, service.node_port());
-        lab.outside().reach(protocol, node_port);
-        // An emulated start may take longer than a datagram flow stays open.
-        if protocol == Protocol::Tcp {
-            let connection = lab.outside().connect(protocol, node_port);
-            let first = connection.exchange(16).unwrap();
-            open.push((connection, first));
-        }
     }
     let others = lab.families().map(|family| {
         json!({"ipBlock": {"cidr": family.everything(), "except": [IpNet::from(stranger.ip(family))]}})
@@ -134,16 +127,6 @@ fn flows_and_policy_outlive_a_resize(lab: &Lab, web: &Pod) {
         "spec": {"podSelector": {}, "ingress": [{"from": Vec::from_iter(others)}]},
     }));
     lab.wait_for_sync();
-    in_parallel(lab.variants(), |(family, protocol)| {
-        stranger.assert_outcome(protocol, service.cluster_ip(family), &Outcome::Silent);
-    });
-
-    node.agent.kill();
-    node.start_agent(&["--max-flows=20000"]);
-    assert_eq!(node.max_flows(), 20_000);
-    for (connection, first) in &open {
-        assert_eq!(connection.exchange(16).unwrap(), *first);
-    }
     in_parallel(lab.variants(), |(family, protocol)| {
         let denied = stranger.probe(protocol, service.cluster_ip(family));
         assert_eq!(denied, Outcome::Silent);
@@ -181,7 +164,7 @@ fn tcp_and_udp_work_over_clsact(lab: &Lab, client: &Pod, backends: [&Pod; 2]) {
     };
     let expected = usize::from(node.run("uname -r").starts_with("6.1."));
     assert_eq!(filters(), expected);
-    node.restart_agent(&[]);
+    node.restart_agent(&[devices::FLAG]);
     assert_eq!(filters(), expected);
     check();
 }

@@ -16,6 +16,7 @@
 
 pub mod addresses;
 pub mod bench;
+pub mod browser;
 mod builder;
 pub mod chaos;
 mod client;
@@ -38,6 +39,7 @@ pub mod scenario;
 mod scratch;
 mod server;
 mod service;
+pub mod simulated_agents;
 mod sync;
 pub mod verifier;
 pub mod vm;

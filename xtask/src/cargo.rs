@@ -11,8 +11,9 @@ use crate::paths;
 use crate::process::{Run, progress};
 use crate::vm::Kernel;
 
-/// The programs that users get. Each has a package of the same name.
+/// The programs that a node gets. Each has a package of the same name.
 pub const BINARIES: [&str; 2] = ["fairlead", "fairlead-cni"];
+pub const PLUGIN: &str = "kubectl-fairlead";
 /// The lab's program, which xtask hands the demo and the benchmarks to.
 pub const LAB: &str = "fairlead-lab";
 
@@ -60,10 +61,10 @@ pub fn build_workspace(profile: Profile) -> Result<()> {
     }
 }
 
-/// Builds [`BINARIES`] for release. They are static because the CNI plugin runs on the node,
+/// Builds [`BINARIES`] and [`PLUGIN`] for release. They are static because the CNI plugin runs on the node,
 /// whose C library is not ours to choose, and because the image holds nothing else.
 pub fn build_product() -> Result<()> {
-    for name in BINARIES {
+    for name in BINARIES.into_iter().chain([PLUGIN]) {
         progress(format_args!("Building {name}"));
         cargo()
             .args(["rustc", "--release", "--locked"])

@@ -7,6 +7,7 @@ pub mod cargo;
 pub mod image;
 pub mod package;
 pub mod paths;
+pub mod plugin;
 pub mod process;
 pub mod setup;
 pub mod vm;

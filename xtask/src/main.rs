@@ -9,7 +9,7 @@ use xtask::cargo::{self, LAB, Profile};
 use xtask::process::{is_root, shell_line};
 use xtask::setup::{self, Need};
 use xtask::vm::{Kernel, Vm};
-use xtask::{package, paths};
+use xtask::{package, paths, plugin};
 
 const USAGE: &str = "\
 Usage: cargo xtask COMMAND
@@ -17,7 +17,7 @@ Usage: cargo xtask COMMAND
 Each command first installs what it needs. Those marked * need root.
 
   demo               * Show traffic being balanced in a three-node lab
-  build                Build target/release/fairlead and fairlead-cni
+  build                Build target/release/fairlead, fairlead-cni and kubectl-fairlead
   test [FILTER]      * Lint, build the fuzz targets and run every test, or only those that match
   test --kernel 6.1|6.12 [FILTER]
                      * Run end-to-end tests on an older kernel, under QEMU
@@ -29,7 +29,8 @@ Each command first installs what it needs. Those marked * need root.
   vm [--kernel 6.1|6.12] -- COMMAND...
                      * Run a command on an older kernel, under QEMU
   image [--name REF]   Pack the container image as an OCI archive, in target/dist
-  dist                 Pack the binaries as a tarball, in target/dist
+  dist                 Pack the binaries, and the plugin with its krew manifest, in target/dist
+  check-plugin         Type-check the plugin for macOS and Windows
   verify-packages    * Run the demo from that tarball and from `cargo install --git`
 
 Tools go to $FAIRLEAD_TOOLS (default: ~/.cache/fairlead).
@@ -56,6 +57,9 @@ fn dispatch(arguments: &[String]) -> Result<ExitCode> {
         ["dist"] => {
             build()?;
             println!("{}", package::tarball()?.display());
+            for file in plugin::pack(Profile::Release, &package::output("")?)? {
+                println!("{}", file.display());
+            }
         }
         ["verify-packages"] => {
             require_root()?;
@@ -64,6 +68,10 @@ fn dispatch(arguments: &[String]) -> Result<ExitCode> {
             cargo::build_product()?;
             package::image(None)?;
             package::verify(&package::tarball()?)?;
+        }
+        ["check-plugin"] => {
+            setup::ensure(&[BpfToolchain])?;
+            plugin::check_other_systems()?;
         }
         ["setup"] => setup::ensure(TEST_NEEDS)?,
         ["lint"] => {
@@ -117,6 +125,7 @@ const TEST_NEEDS: &[Need] = &[
     Need::Peers,
     Need::Kubernetes,
     Need::Kubelets,
+    Need::Browser,
     Need::Vm(Kernel::V6_1),
     Need::Vm(Kernel::V6_12),
 ];

@@ -15,7 +15,7 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The chart's default `image.repository`.
 pub const REPOSITORY: &str = "localhost/fairlead";
 const MAX_IMAGE_BYTES: u64 = 30_000_000;
-const LICENCES: [&str; 3] = ["LICENSE-APACHE", "LICENSE-MIT", "ebpf/LICENSE-GPL2"];
+pub(crate) const LICENCES: [&str; 3] = ["LICENSE-APACHE", "LICENSE-MIT", "ebpf/LICENSE-GPL2"];
 
 /// Fairlead's image, from the binaries in `directory`.
 pub fn product_image(directory: &Path) -> Result<Image> {
@@ -105,7 +105,7 @@ fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-fn output(name: &str) -> Result<PathBuf> {
+pub fn output(name: &str) -> Result<PathBuf> {
     let directory = paths::target().join("dist");
     fs::create_dir_all(&directory)?;
     Ok(directory.join(name))

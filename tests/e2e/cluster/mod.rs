@@ -2,6 +2,7 @@
 
 pub mod chart;
 mod load;
+mod plugin;
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
@@ -38,6 +39,7 @@ fn the_chart_networks_a_cluster_through_its_whole_life() {
     the_monitored_metrics_exist(&cluster);
     network_unavailable_is_cleared(&cluster);
     the_charts_rights_suffice(&cluster);
+    plugin::check(&cluster, &client);
 
     the_deployment_rolls_without_loss(&cluster, &routes);
     fairlead_upgrades_without_loss(&cluster, &client, &routes);

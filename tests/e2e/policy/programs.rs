@@ -11,8 +11,8 @@ use fairlead_kernel::writer::{GRACE, MapWriter};
 use fairlead_lab::Family;
 use fairlead_lab::addresses::{nth, service_range};
 use fairlead_lab::rig::{self, At, Frame, Rig, Segment, outside_ip, pod_ip};
-use fairlead_model::objects::ObjectKey;
-use fairlead_model::policy::{Config, Policies, Reason};
+use fairlead_model::objects::{Direction, ObjectKey};
+use fairlead_model::policy::{Config, DryRun, Policies, PolicyQuery, Reason};
 use serde_json::json;
 
 use super::generate::{Cluster, LOCAL_PODS, PORTS, decode};
@@ -121,10 +121,12 @@ impl<'a> Checker<'a> {
             if cluster.random.bool() {
                 self.tables.release(Instant::now() + GRACE).unwrap();
             }
+            let mut dry_run = cluster.model.dry_run();
             for _ in 0..50 {
                 let port = self.new_port();
                 let probe = probe(&mut cluster);
                 self.check(&cluster.world, probe, port, true);
+                check_dry_run(&cluster, &mut dry_run, probe.question);
             }
         }
     }
@@ -205,6 +207,31 @@ impl<'a> Checker<'a> {
             Reason::AwaitingObject | Reason::NotProgrammed => false,
         };
         assert!(is_right, "{question:?}: {reason}, against {expected:?}");
+    }
+}
+
+/// For the local pods, since the reference and the programs agree about those.
+fn check_dry_run(cluster: &Cluster, dry_run: &mut DryRun, question: Question) {
+    let query = PolicyQuery {
+        client: cluster.model.party(question.source),
+        server: cluster.model.party(question.destination.ip()),
+        protocol: (Protocol::NAMES.iter().find(|it| it.1 == question.protocol))
+            .unwrap()
+            .0,
+        port: question.destination.port(),
+    };
+    for (direction, own) in [
+        (Direction::Egress, query.client.ip),
+        (Direction::Ingress, query.server.ip),
+    ] {
+        if cluster.model.local_pods().contains_key(&own) {
+            let expected = cluster.world.evaluate(&direction.to_string(), question);
+            let predicted = dry_run.predict(direction, &query).unwrap();
+            assert_eq!(
+                predicted.allowed, expected.allowed,
+                "{question:?}: {predicted:?}, {expected:?}"
+            );
+        }
     }
 }
 

@@ -15,6 +15,7 @@ mod forwarding;
 mod generated;
 mod generator;
 mod growth;
+mod history;
 mod kube_proxy;
 mod load;
 mod memory;
@@ -89,6 +90,11 @@ const GROUPS: &[Group] = &[
         name: "policy",
         about: "Network policy: its cost for traffic, and in a large cluster",
         measure: policy::measure,
+    },
+    Group {
+        name: "history",
+        about: "The cost of the history of connections, and the plugin with 1,000 nodes",
+        measure: history::measure,
     },
 ];
 

@@ -8,7 +8,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use fairlead_abi::bench_floor::BACKEND_PORT;
-use fairlead_abi::{ChoiceFlags, Protocol};
+use fairlead_abi::{ChoiceFlags, HistoryEpoch, Protocol};
 
 use super::generator::{self, Generator, Load, Subject, frontend, packet};
 use super::{Form, Row, Series, Target, Unit, interleave};
@@ -64,6 +64,10 @@ fn with_room_for(
                 ChoiceFlags::SNAT,
             );
         }
+        (rig.maps()
+            .history_epoch
+            .insert(&0, &HistoryEpoch::OFF.next()))
+        .unwrap();
         // An LRU evicts before it is full.
         let generator = Generator::new(rig, 2 * flows);
         work(&mut Bench {

@@ -35,11 +35,18 @@ pub enum Need {
     Kubernetes,
     /// A container runtime, Helm, and programs for the pods.
     Kubelets,
+    /// Chromium, for the page that `flows` draws.
+    Browser,
     /// QEMU and a kernel for it.
     Vm(Kernel),
 }
 
 const CPP_COMPILER: &[Package] = &[Package::with_program("g++", "c++")];
+
+const BROWSER: &[Package] = &[
+    Package::with_program("chromium", "chromium"),
+    Package::with_file("fonts-dejavu-core", "/usr/share/fonts/truetype/dejavu"),
+];
 
 const NETWORK: &[Package] = &[
     Package::with_program("iproute2", "ip"),
@@ -88,6 +95,7 @@ impl Need {
             Self::CppCompiler => CPP_COMPILER,
             Self::Network => NETWORK,
             Self::Peers => PEERS,
+            Self::Browser => BROWSER,
             Self::Linters | Self::Kubernetes | Self::Kubelets | Self::Vm(_) => &[],
         }
     }
@@ -96,7 +104,7 @@ impl Need {
         match self {
             Self::BpfToolchain => rust::ensure_sources().and_then(|()| rust::ensure_linker()),
             Self::Linters => rust::ensure_linters(),
-            Self::CppCompiler | Self::Network | Self::Peers => Ok(()),
+            Self::CppCompiler | Self::Network | Self::Peers | Self::Browser => Ok(()),
             Self::Kubernetes => KUBERNETES.ensure(),
             Self::Kubelets => {
                 ensure_containerd()?;

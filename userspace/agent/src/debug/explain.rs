@@ -264,10 +264,7 @@ fn not_listening(trace: &Trace) -> Failure {
         Some(Listener::OnLoopback) => {
             "a socket has that port on loopback only: bind it to all addresses"
         }
-        _ if trace.frontend_event().is_some() => {
-            "set the Service's targetPort to the port that the server listens on, in this family"
-        }
-        _ => "check the port, and that the server runs and listens in this family",
+        _ => "check the port, which for a Service is its targetPort, and that the server listens in this family",
     };
     Failure {
         reason: "not_listening".into(),

@@ -20,6 +20,8 @@ use crate::programs::Programs;
 
 /// Each attempt has a port of its own, so that none meets an earlier one's flow.
 const SOURCE_PORTS: std::ops::RangeInclusive<u16> = 32768..=65535;
+/// Emptying the flow tables takes longer than most traces, so it waits until this many ports are used.
+const PORTS_BETWEEN_CLEARS: u16 = 1024;
 /// With this many attempts for each backend, the odds of missing one are one in 10^13.
 const ATTEMPTS_PER_BACKEND: usize = 30;
 
@@ -27,6 +29,7 @@ pub struct Tracer {
     instance: Instance,
     /// The maps that this instance of the programs uses.
     own: Maps,
+    last_port: u16,
 }
 
 impl Tracer {
@@ -37,6 +40,7 @@ impl Tracer {
         let (ebpf, own) = Loader::read_only(&pins.maps()).create_maps(object)?;
         Ok(Self {
             own,
+            last_port: *SOURCE_PORTS.start(),
             instance: Instance {
                 events: EventSource::of(&ebpf)?.listen()?,
                 programs: Programs::new(ebpf, None),
@@ -48,8 +52,11 @@ impl Tracer {
 
     /// Opens connections until the programs have picked every backend that they can.
     pub fn trace(&mut self, connection: Connection) -> Result<TraceResult> {
-        self.own.flows_v4.clear()?;
-        self.own.flows_v6.clear()?;
+        if self.last_port - SOURCE_PORTS.start() > PORTS_BETWEEN_CLEARS {
+            self.own.flows_v4.clear()?;
+            self.own.flows_v6.clear()?;
+            self.last_port = *SOURCE_PORTS.start();
+        }
         self.own.affinity.clear()?;
         if let Some(mut settings) = self.instance.live.settings.get(&0)? {
             // A probe of prerouting would really be sent.
@@ -59,8 +66,9 @@ impl Tracer {
         let (own, live) = (&self.own, self.instance.live.clone());
         let mut walker = Walker::new(&mut self.instance, connection)?;
         let source = walker.source();
-        let ports = SOURCE_PORTS.map(Port::new);
-        let mut first = walker.walk(Port::new(*SOURCE_PORTS.start() - 1))?;
+        self.last_port += 1;
+        let mut first = walker.walk(Port::new(self.last_port))?;
+        let ports = (self.last_port + 1..=*SOURCE_PORTS.end()).inspect(|&it| self.last_port = it);
         let mut result = TraceResult {
             source,
             traces: Vec::new(),
@@ -92,7 +100,7 @@ impl Tracer {
                 Some(affinity) => own.affinity.insert(&client, affinity)?,
                 None => drop(own.affinity.remove(&client)?),
             }
-            let trace = walker.walk(port)?;
+            let trace = walker.walk(Port::new(port))?;
             unseen.remove(&trace.backend());
             traces.entry(trace.backend()).or_insert(trace);
             result.is_sticky = attempts >= ATTEMPTS_PER_BACKEND

@@ -3,7 +3,7 @@
 /** @typedef {{id: string, title: string, subtitle: string, kind: string, x: number, y: number}} Box */
 /** @typedef {{id: string, from: Box, to: Box, kind: string, flows: Flow[]}} Edge */
 
-const BOX = { width: 170, height: 40, columnGap: 70, rowGap: 18, margin: 24 };
+const BOX = { width: 170, height: 40, columnGap: 70, rowGap: 24, margin: 24 };
 const MAX_ROWS = 20;
 
 /**
@@ -35,6 +35,10 @@ function layOut(boxes, edges) {
   const clients = new Map(boxes.map((box) => [box, []]));
   edges.forEach((edge) => clients.get(edge.to).push(edge.from));
   const depth = depths(boxes, clients);
+  // A box that nothing connects to goes just before its nearest server.
+  for (const box of boxes.filter((it) => clients.get(it).length === 0)) {
+    depth.set(box, Math.min(...edges.filter((edge) => edge.from === box).map((edge) => depth.get(edge.to))) - 1);
+  }
   // Long chains share columns, so that the map stays about as wide as it is high.
   const deepest = Math.max(0, ...depth.values());
   const share = Math.ceil((deepest + 1) / Math.max(6, Math.ceil(Math.sqrt(boxes.length) * 0.7)));
@@ -53,7 +57,8 @@ function layOut(boxes, edges) {
     };
     layer.sort((one, other) => pull(one) - pull(other) || one.id.localeCompare(other.id));
     const columns = parts(layer);
-    const top = BOX.margin + ((rows - Math.ceil(layer.length / columns)) * pitch) / 2;
+    // In whole rows, so that the gaps line up, and near the top, so that a tall map starts in view.
+    const top = BOX.margin + Math.min(2, Math.floor((rows - Math.ceil(layer.length / columns)) / 2)) * pitch;
     layer.forEach((box, index) => {
       box.x = x + (index % columns) * (BOX.width + BOX.columnGap);
       box.y = top + Math.floor(index / columns) * pitch;
@@ -61,7 +66,7 @@ function layOut(boxes, edges) {
     });
     x += columns * (BOX.width + BOX.columnGap);
   }
-  return { width: x + BOX.margin, height: rows * pitch + 2 * BOX.margin };
+  return { width: x, height: rows * pitch + 2 * BOX.margin };
 }
 
 /**
@@ -76,10 +81,14 @@ function route({ from, to, kind }) {
   const [leavesRight, entersLeft] = [to.x >= from.x, to.x > from.x];
   const x1 = from.x + (leavesRight ? BOX.width : 0);
   const x2 = to.x + (entersLeft ? 0 : BOX.width);
-  const bend = to.x === from.x ? BOX.columnGap * 0.6 : Math.abs(x2 - x1) / 2;
-  const [out, back] = [leavesRight ? bend : -bend, entersLeft ? -1 : 1];
+  const [out, back] = [leavesRight ? 1 : -1, entersLeft ? -1 : 1];
+  const [gap, half] = [BOX.columnGap, BOX.columnGap / 2];
+  // Across other columns it runs between two rows, so that it never seems to start at a box there.
+  const lane = to.y + (y1 < y2 ? -BOX.rowGap / 2 : BOX.height + BOX.rowGap / 2) + (middle - BOX.height / 2) / 2;
+  const across = `${x1 + out * half},${lane} ${x1 + out * gap},${lane} H${x2 + back * gap} C${x2 + back * half},${lane}`;
+  const isFar = Math.abs(x2 - x1) > gap;
   return {
-    line: `M${x1},${y1} C${x1 + out},${y1} ${x2 + back * bend},${y2} ${x2 + back * 7},${y2}`,
+    line: `M${x1},${y1} C${x1 + out * half},${y1} ${isFar ? across : ""} ${x2 + back * half},${y2} ${x2 + back * 7},${y2}`,
     head: `M${x2},${y2} l${back * 9},-4.5 v9 z`,
   };
 }

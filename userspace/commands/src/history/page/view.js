@@ -147,8 +147,9 @@ function draw() {
     add(element, "rect", { width: BOX.width, height: BOX.height, rx: 6 });
     for (const [text, y] of [[box.title, 17], [box.subtitle, 32]]) {
       const label = add(element, "text", { x: 9, y }, text);
-      for (let kept = 40; kept > 1 && label.getComputedTextLength() > BOX.width - 16; kept -= 2) {
-        label.textContent = `${text.slice(0, Math.min(kept, text.length - 1))}…`;
+      for (let kept = 12; kept > 1 && label.getComputedTextLength() > BOX.width - 16; kept -= 1) {
+        // Related names differ at their ends.
+        label.textContent = `${text.slice(0, kept)}…${text.slice(-kept)}`;
       }
     }
     element.onclick = () => {
