@@ -19,6 +19,8 @@ forwarding: snat
 algorithm: random
 # enforce, or audit to report what network policy denies and let it through.
 policyMode: enforce
+# Keep a history of connections, for `kubectl fairlead flows` and `policy test`.
+flowHistory: true
 # The pods' address ranges. Empty means the nodes' pod CIDRs.
 clusterCIDRs: []
 # Destinations outside the cluster that see a pod's own address. Other traffic is masqueraded.

@@ -91,6 +91,9 @@ spec:
             - --forwarding={{ .Values.forwarding }}
             - --algorithm={{ .Values.algorithm }}
             - --policy-mode={{ .Values.policyMode }}
+            {{- if eq (toString .Values.flowHistory) "false" }}
+            - --flow-history=false
+            {{- end }}
             {{- if .Values.takeOver }}
             - --take-over
             {{- end }}

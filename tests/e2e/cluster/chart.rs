@@ -88,7 +88,7 @@ fn older_kubernetes_is_refused() {
 fn values_reach_their_objects() {
     let objects = render(&[
         SERVERS,
-        "takeOver=true,hostStack=never,externalIPCIDRs={192.0.2.0/24,2001:db8::/64}",
+        "flowHistory=false,takeOver=true,hostStack=never,externalIPCIDRs={192.0.2.0/24,2001:db8::/64}",
         "extraVolumes[0].name=more,extraVolumes[0].configMap.name=more",
         "extraVolumeMounts[0].name=more,extraVolumeMounts[0].mountPath=/more",
         "commonLabels.team=net,metrics.alerts.enabled=true,updateStrategy.type=OnDelete",
@@ -104,6 +104,7 @@ fn values_reach_their_objects() {
     let agent = &pod["containers"][0];
     for (list, item) in [
         (&agent["args"], json!("--take-over")),
+        (&agent["args"], json!("--flow-history=false")),
         (&agent["args"], json!("--host-stack=never")),
         (
             &agent["args"],
