@@ -13,8 +13,8 @@ use fairlead_kernel::{Datapath, DatapathOptions};
 use fairlead_lab::verifier::NumberedObject;
 use fairlead_lab::vm::{Kernel, on_kernel};
 use fairlead_lab::{
-    Family, Host, Lab, Outcome, POD_PORT, Pod, SERVICE_PORT, Service, deadline,
-    eventually, in_parallel,
+    Family, Host, Lab, Outcome, POD_PORT, Pod, SERVICE_PORT, Service, deadline, eventually,
+    in_parallel,
 };
 use ipnet::IpNet;
 use serde_json::json;

@@ -24,6 +24,8 @@ use crate::queries::{Queries, STARTING};
 
 /// Room for a full node's pods to be added at once.
 const MAX_CLIENTS: usize = 512;
+/// Of those, the ones that may ask anything else. A monitor stays as long as its user likes.
+const MAX_QUESTIONS: usize = 256;
 
 /// Replaces the socket of an earlier agent. The caller holds the state directory's lock.
 pub fn bind(path: &Path) -> Result<UnixListener> {
@@ -49,15 +51,16 @@ impl Server {
     pub async fn run(self, listener: UnixListener) {
         let server = Arc::new(self);
         let slots = Arc::new(Semaphore::new(MAX_CLIENTS));
+        let questions = Arc::new(Semaphore::new(MAX_QUESTIONS));
         while let Ok(slot) = slots.clone().acquire_owned().await {
             let Ok((stream, _)) = listener.accept().await else {
                 // Most likely out of file descriptors, which takes a moment to pass.
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let server = server.clone();
+            let (server, questions) = (server.clone(), questions.clone());
             tokio::spawn(async move {
-                if let Err(error) = server.serve_client(stream).await {
+                if let Err(error) = server.serve_client(stream, &questions).await {
                     tracing::debug!("a client of the socket left early: {error}");
                 }
                 drop(slot);
@@ -65,12 +68,12 @@ impl Server {
         }
     }
 
-    async fn serve_client(&self, mut stream: UnixStream) -> io::Result<()> {
+    async fn serve_client(&self, mut stream: UnixStream, questions: &Semaphore) -> io::Result<()> {
         let request = request::read(&mut stream).await;
         let mut answer = Answer::new(stream);
         let outcome = match request {
             // The request may name the descriptors, so they stay open until it is answered.
-            Ok((request, _descriptors)) => self.answer(request, &mut answer).await,
+            Ok((request, _descriptors)) => self.answer(request, &mut answer, questions).await,
             Err(error) => Err(error),
         };
         let last = match outcome {
@@ -83,7 +86,20 @@ impl Server {
         answer.flush().await
     }
 
-    async fn answer(&self, request: Request, answer: &mut Answer) -> Result<()> {
+    async fn answer(
+        &self,
+        request: Request,
+        answer: &mut Answer,
+        questions: &Semaphore,
+    ) -> Result<()> {
+        let is_question = !matches!(request, Request::Cni(_) | Request::Status);
+        let _slot = (is_question
+            .then(|| questions.try_acquire())
+            .transpose()
+            .ok())
+        .with_context(|| {
+            format!("the agent is answering {MAX_QUESTIONS} commands already: end some monitors")
+        })?;
         let debugger = || self.debugger.get().context(STARTING);
         match request {
             Request::Cni(request) => {

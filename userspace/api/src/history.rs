@@ -37,6 +37,9 @@ pub struct Peer {
     /// The node whose own address that is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
+    /// The address is in the cluster's ranges, but no object was seen to have it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unnamed: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<String>,
     /// Without those that change with each revision.

@@ -56,7 +56,7 @@ pub async fn show(cluster: &Cluster, out: &mut Output<'_>) -> Result<ExitCode> {
     nodes.sort_by(|one, other| one.node.cmp(&other.node));
 
     let palette = out.palette;
-    out.one(&nodes, |text, wide| {
+    let printed = out.one(&nodes, |text, wide| {
         let mut distinct = BTreeMap::<_, (&Finding, Vec<_>)>::new();
         let mut table = Table::new(text, &["NODE", "RESULT", "FAILED", "WARNINGS"]);
         for NodeFindings { node, findings } in &nodes {
@@ -90,6 +90,7 @@ pub async fn show(cluster: &Cluster, out: &mut Output<'_>) -> Result<ExitCode> {
             writeln!(text, "\nOn {}:", printable(&nodes))?;
             doctor::write(finding, palette, text)
         })
-    })?;
+    });
+    fairlead_commands::output::ignore_closed_pipe(printed)?;
     Ok(doctor::exit_code(nodes.iter().flat_map(|it| &it.findings)))
 }

@@ -264,7 +264,9 @@ fn not_listening(trace: &Trace) -> Failure {
         Some(Listener::OnLoopback) => {
             "a socket has that port on loopback only: bind it to all addresses"
         }
-        _ => "check the port, which for a Service is its targetPort, and that the server listens in this family",
+        _ => {
+            "check the port, which for a Service is its targetPort, and that the server listens in this family"
+        }
     };
     Failure {
         reason: "not_listening".into(),

@@ -15,6 +15,9 @@ use super::table::End;
 use crate::queries::Queries;
 use crate::source::files::decode_object;
 
+/// For a row without its addresses, so many are tried.
+const MAX_SAMPLES: usize = 1024;
+
 pub fn decode(manifests: &[Manifest]) -> Result<Vec<Object>> {
     let objects = manifests.iter().filter_map(|Manifest { origin, object }| {
         decode_object(object)
@@ -26,21 +29,30 @@ pub fn decode(manifests: &[Manifest]) -> Result<Vec<Object>> {
 
 /// What is wrong with the objects, or may not be as their author expects.
 pub async fn warnings(objects: &[Object], queries: &Queries) -> Result<Vec<String>> {
+    let mut warnings = Vec::new();
+    // One at a time, since the driver waits meanwhile.
+    for policy in objects.iter().filter_map(Object::as_policy) {
+        let copy = policy.clone();
+        let empty = queries.core(move |core| core.policies().empty_selectors(&copy));
+        let faults = policy.faults.iter().map(|it| it.message.clone());
+        warnings.extend((faults.chain(empty.await?)).map(|line| format!("{}: {line}", policy.id)));
+    }
     let objects = objects.to_vec();
     let warnings = queries.core(move |core| {
-        let mut warnings = Vec::new();
-        for policy in objects.iter().filter_map(Object::as_policy) {
-            let faults = policy.faults.iter().map(|it| it.message.clone());
-            let lines = faults.chain(core.policies().empty_selectors(policy));
-            warnings.extend(lines.map(|line| format!("{}: {line}", policy.id)));
-        }
         for (object, new) in objects
             .iter()
             .filter_map(|it| Some((it, it.as_namespace()?)))
         {
             let old = core.store().get(Kind::Namespace, &object.key());
-            let old = old.and_then(Object::as_namespace).into_iter();
+            let old = old.and_then(Object::as_namespace);
+            if old.is_some_and(|it| it.audit) && !new.audit {
+                warnings.push(format!(
+                    "Namespace {}: taken to leave audit mode, which the file does not ask for",
+                    new.name
+                ));
+            }
             let lost = old
+                .into_iter()
                 .flat_map(|it| it.labels.pairs())
                 .filter(|it| new.labels.get(it.0).is_none());
             warnings.extend(lost.map(|(label, _)| {
@@ -82,25 +94,31 @@ impl OwnNode {
                 None | Some(DropReason::EgressPolicy | DropReason::IngressPolicy)
             )
         };
+        let mut samples = before.block_bounds();
+        samples.extend(after.block_bounds());
         let change = |entry: &Entry| {
-            let [old, new] = [&mut before, &mut after].map(|model| self.verdicts(model, entry));
-            let worst = |all: &[(Admission, _)]| all.iter().map(|it| it.0).max();
-            let (before, after) = (worst(&old)?, worst(&new)?);
-            // The end that now decides or, if neither denies, the one that no longer does.
-            let (_, (_, (direction, verdict))) = old.iter().zip(&new).find(|(old, new)| {
-                if after > before {
-                    new.0 == after
-                } else {
-                    old.0 == before
+            let mut change_at = |ips| self.change([&mut before, &mut after], entry, ips);
+            let ips = entry.row.addresses;
+            let change = match ips.iter().position(IpAddr::is_unspecified) {
+                None => change_at(ips),
+                // The row sums outside addresses. It counts as broken if any of them could be.
+                Some(end) => {
+                    let same_family = samples
+                        .iter()
+                        .filter(|it| it.is_ipv6() == ips[end].is_ipv6());
+                    let samples = [&ips[end]].into_iter().chain(same_family).take(MAX_SAMPLES);
+                    let changes = samples.filter_map(|&sample| {
+                        let mut ips = ips;
+                        ips[end] = sample;
+                        let mut change = change_at(ips)?;
+                        change.why +=
+                            &format!(" (for {sample}; this row's addresses were not kept)");
+                        Some(change)
+                    });
+                    changes.max_by_key(|it| it.after)
                 }
-            })?;
-            let change = PolicyChange {
-                before,
-                after,
-                direction: direction.to_string(),
-                why: verdict.reason.to_string(),
             };
-            (before != after).then(|| (self.record(entry), change))
+            Some((self.record(entry), change?))
         };
         entries
             .iter()
@@ -109,13 +127,39 @@ impl OwnNode {
             .collect()
     }
 
+    fn change(
+        &self,
+        models: [&mut DryRun; 2],
+        entry: &Entry,
+        ips: [IpAddr; 2],
+    ) -> Option<PolicyChange> {
+        let [old, new] = models.map(|model| self.verdicts(model, entry, ips));
+        let worst = |all: &[(Admission, _)]| all.iter().map(|it| it.0).max();
+        let (before, after) = (worst(&old)?, worst(&new)?);
+        // The end that now decides or, if neither denies, the one that no longer does.
+        let (_, (_, (direction, verdict))) = old.iter().zip(&new).find(|(old, new)| {
+            if after > before {
+                new.0 == after
+            } else {
+                old.0 == before
+            }
+        })?;
+        (before != after).then(|| PolicyChange {
+            before,
+            after,
+            direction: direction.to_string(),
+            why: verdict.reason.to_string(),
+        })
+    }
+
     /// Those of the client's and the server's rules, whichever node enforces them.
     fn verdicts(
         &self,
         model: &mut DryRun,
         entry: &Entry,
+        ips: [IpAddr; 2],
     ) -> Vec<(Admission, (Direction, Prediction))> {
-        let (path, ips) = (&entry.key.path, entry.row.addresses);
+        let path = &entry.key.path;
         let mut query = PolicyQuery {
             client: party(&entry.key.ends[0], ips[0]),
             server: party(&entry.key.ends[1], ips[1]),
@@ -123,14 +167,22 @@ impl OwnNode {
             port: path.port,
         };
         let egress = model.predict(Direction::Egress, &query);
+        let mut clients = vec![query.client.clone()];
         if entry.leaves_with_snat(|ip| self.has_pod(ip)) {
-            let ip = self.0.primary_ip(Family::of(ips[0])).unwrap_or(ips[0]);
-            query.client = Party { ip, pod: None };
+            // Which of them the server saw depends on the route. Its own node's record tells.
+            let own = self
+                .0
+                .gateways()
+                .chain(self.0.primary_ip(Family::of(ips[0])));
+            let own = own.filter(|ip| ip.is_ipv6() == ips[0].is_ipv6());
+            clients = Vec::from_iter(own.map(|ip| Party { ip, pod: None }));
         }
         let is_exempt = entry.has(HistoryFlags::FROM_NODE) && self.has_pod(ips[1]);
-        let ingress = model
-            .predict(Direction::Ingress, &query)
-            .filter(|_| !is_exempt);
+        let ingress = clients.into_iter().filter_map(|client| {
+            query.client = client;
+            model.predict(Direction::Ingress, &query)
+        });
+        let ingress = ingress.max_by_key(|it| it.allowed).filter(|_| !is_exempt);
         let verdicts = [(Direction::Egress, egress), (Direction::Ingress, ingress)];
         let admission = |(direction, verdict): (_, Option<Prediction>)| {
             let verdict = verdict?;

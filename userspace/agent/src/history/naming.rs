@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use fairlead_abi::{DropReason, FrontendKey, HistoryFlags, HistoryKey, Port, Protocol};
 use fairlead_api::{Peer, Record};
+use fairlead_model::address::Family;
 use fairlead_model::objects::{Name, ObjectKey};
 use fairlead_model::policy::NamedPod;
 
@@ -93,13 +94,20 @@ impl Names {
             )
         });
         let (gone, released, services, nodes) = rest.await?;
+        // An `ipBlock` with the primary address admits the gateway too, whichever way packets come.
+        let primaries = nodes.iter().flat_map(|node| {
+            (node.gateways()).filter_map(|ip| Some((ip, node.primary_ip(Family::of(ip))?)))
+        });
+        let primaries = HashMap::<_, _>::from_iter(primaries);
         let nodes = Nodes::of(&nodes);
         let mut shared = HashSet::<Arc<End>>::new();
         let end = |ip: IpAddr| {
             let pod = pods.get(&ip).or(gone.get(&ip));
             let end = Arc::new(match (pod, nodes.node_at(ip)) {
                 (Some(pod), _) => workload_of(pod),
-                (None, Some(node)) if nodes.is_nodes_own(ip) => End::Node(node.to_string(), ip),
+                (None, Some(node)) if nodes.is_nodes_own(ip) => {
+                    End::Node(node.to_string(), *primaries.get(&ip).unwrap_or(&ip))
+                }
                 (None, Some(_)) => End::Cluster(ip),
                 _ if is_this_node(ip) => End::Node(node.into(), ip),
                 _ => End::Outside(ip),
@@ -223,6 +231,7 @@ pub fn peer(end: &End) -> Peer {
         },
         End::Cluster(ip) | End::Outside(ip) => Peer {
             address: Some(ip),
+            unnamed: matches!(end, End::Cluster(_)),
             ..Peer::default()
         },
     }

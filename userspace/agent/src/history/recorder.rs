@@ -12,7 +12,7 @@ use fairlead_kernel::{Maps, Table as MapTable, flows};
 use fairlead_model::objects::ObjectKey;
 use fairlead_model::policy::NamedPod;
 use jiff::Timestamp;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 use tokio::task::spawn_blocking;
 
 use super::naming::{self, Entry, Names};
@@ -46,6 +46,8 @@ struct Shared {
     metrics: Metrics,
     /// None with `--flow-history=false`.
     state: Option<Arc<Mutex<State>>>,
+    /// Each reader holds a copy of the table.
+    readers: Semaphore,
 }
 
 struct State {
@@ -94,6 +96,7 @@ impl Recorder {
             health: health.clone(),
             metrics: metrics.clone(),
             state: options.flow_history.then(|| Arc::new(Mutex::new(state))),
+            readers: Semaphore::new(2),
         }));
         if options.flow_history {
             tokio::spawn(recorder.clone().keep_draining());
@@ -241,6 +244,7 @@ impl Recorder {
     }
 
     pub async fn list(&self, request: &HistoryRequest, answer: &mut Answer) -> Result<()> {
+        let _reader = self.0.readers.acquire().await?;
         let ((entries, coverage), node) = (self.entries(request).await?, self.own_node().await?);
         for entry in entries {
             answer
@@ -257,6 +261,7 @@ impl Recorder {
         answer: &mut Answer,
     ) -> Result<()> {
         ensure!(self.0.health.report().ready, crate::queries::STARTING);
+        let _reader = self.0.readers.acquire().await?;
         let objects = dry_run::decode(manifests)?;
         for message in dry_run::warnings(&objects, &self.0.queries).await? {
             answer.send(Response::Warning { message }).await?;

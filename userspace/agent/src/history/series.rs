@@ -56,10 +56,16 @@ impl Series {
         });
     }
 
-    /// Leaves one step for the last hour, and one for the time before.
+    /// Leaves one step for each of the last two hours, and one for each day before.
     pub fn coarsen(&mut self, now: Time) {
-        let is_recent = |time| now.saturating_sub(time) <= HOUR;
-        self.join(|earlier, later| is_recent(earlier) == is_recent(later));
+        self.join(|earlier, later| {
+            let width = if now.saturating_sub(later) < 2 * HOUR {
+                HOUR
+            } else {
+                DAY
+            };
+            earlier / width == later / width
+        });
     }
 
     fn join(&mut self, belong_together: impl Fn(Time, Time) -> bool) {

@@ -60,6 +60,19 @@ fn a_week_of_counts_takes_few_steps_and_misses_nothing_of_a_period() {
 }
 
 #[test]
+fn a_full_table_still_ages_its_counts() {
+    let (mut series, end) = (Series::default(), START + 48 * HOUR);
+    for time in (START..=end).step_by(60) {
+        series.add(time, 1);
+        series.coarsen(time);
+    }
+    assert!(
+        series.steps() <= 6 && series.since(end - 90) <= 62,
+        "{series:?}"
+    );
+}
+
+#[test]
 fn a_scanner_loses_its_own_rows_and_the_loss_is_counted() {
     let mut table = Table::new(START);
     for number in 0..200 {
@@ -139,5 +152,48 @@ fn outside_addresses_beyond_the_limit_are_summed() {
     assert_eq!(
         (total(&table, |_| true, 0), table.left_out.since(0)),
         (5000, 0)
+    );
+}
+
+#[test]
+fn a_row_without_its_addresses_breaks_if_any_address_would() {
+    use fairlead_model::policy::{Config, Policies};
+    use serde_json::json;
+
+    let model = Policies::new(Config {
+        objects_are_optional: true,
+        audit: false,
+    });
+    let (mut table, anywhere) = (Table::new(START), IpAddr::from([0; 4]));
+    add(
+        &mut table,
+        [workload("job"), End::Outside(anywhere)],
+        5432,
+        START,
+    );
+    let (key, mut row) = table.rows.pop_first().unwrap();
+    row.addresses = [[10, 244, 0, 2].into(), anywhere];
+    let entries = [super::naming::Entry {
+        key,
+        row,
+        connections: 1,
+        open: 0,
+    }];
+    let changes = |except: &[&str]| {
+        let policy = json!({
+            "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
+            "metadata": {"name": "out", "namespace": "shop"},
+            "spec": {"podSelector": {}, "egress": [{"to": [{"ipBlock": {"cidr": "0.0.0.0/0", "except": except}}]}]},
+        });
+        let objects = Vec::from_iter(crate::source::files::decode_object(&policy).unwrap());
+        let node = super::dry_run::OwnNode(Arc::default());
+        node.changes([model.dry_run(), model.dry_run()], objects, &entries)
+    };
+    assert_eq!(changes(&[]), []);
+    assert!(
+        changes(&["203.0.113.0/24"])[0]
+            .1
+            .why
+            .contains("for 203.0.113.0;")
     );
 }

@@ -32,6 +32,10 @@ impl Workloads {
         }
     }
 
+    pub fn labels(&self, namespace: &str, workload: &str) -> Option<&BTreeSet<Labels>> {
+        self.0.get(namespace)?.get(workload)
+    }
+
     /// The selector, and the other workloads that no label could keep out of it.
     pub fn selector(&self, namespace: &str, workload: &str) -> (Labels, BTreeSet<&str>) {
         let all = self.0.get(namespace).into_iter().flatten();
@@ -44,8 +48,8 @@ impl Workloads {
         let mut shared =
             Vec::from_iter(first.filter(|&label| own.iter().all(|it| has(it.1, label))));
         shared.sort_by_key(|(key, _)| {
-            // A label that names a release would stop matching at the next one.
-            let is_passing = ["version", "chart", "revision", "hash"]
+            // A label that names a release or a replica would not match the next one.
+            let is_passing = ["version", "chart", "revision", "hash", "-index", "pod-name"]
                 .iter()
                 .any(|it| key.contains(it));
             (

@@ -14,7 +14,7 @@ use serde_json::json;
 use super::collected::{History, Period};
 use super::merge::merge;
 use super::selectors::{Labels, Workloads};
-use crate::output::{Format, Output, note};
+use crate::output::{Format, Output, ignore_closed_pipe, note};
 
 /// A rule for more outside addresses than this would serve none of the next ones.
 const MAX_ADDRESSES: usize = 32;
@@ -52,18 +52,18 @@ impl SuggestArguments {
             .into_iter()
             .chain(warnings.iter().map(|it| format!("Warning: {it}")));
         let remarks = Vec::from_iter(remarks);
-        if out.format == Format::Json {
+        let printed = if out.format == Format::Json {
             let list = json!({"apiVersion": "v1", "kind": "List", "items": policies});
-            out.one(&list, |_, _| Ok(()))?;
+            out.one(&list, |_, _| Ok(()))
         } else {
             let mut text =
                 String::from_iter(remarks.iter().map(|it| format!("# {}\n", printable(it))));
             for policy in &policies {
                 text += &format!("---\n{}", serde_saphyr::to_string(policy)?);
             }
-            out.text(&text)?;
-        }
-        out.flush()?;
+            out.text(&text)
+        };
+        ignore_closed_pipe(printed.and_then(|()| out.flush()))?;
         remarks.iter().for_each(|it| note(it));
         Ok(if history.missing.is_empty() {
             ExitCode::SUCCESS
@@ -182,8 +182,15 @@ pub fn suggest(history: &History, namespace: &str) -> (Vec<NetworkPolicy>, BTree
         }
     }
     for record in merge(history.records.iter().cloned()) {
-        if record.verdict == Verdict::Forward && is_own(&record.source) {
+        if record.verdict != Verdict::Forward {
+            continue;
+        }
+        if is_own(&record.source) {
             suggestion.add_egress(&record);
+        }
+        // The server's node may have lost its own record, as by a reboot.
+        if is_own(&record.destination) && !record.is_delivered {
+            suggestion.add_undelivered(&record);
         }
     }
     suggestion.finish()
@@ -194,6 +201,20 @@ impl Suggestion<'_> {
         if let Some((port, peer)) = self.port(record).zip(self.peer(&record.source)) {
             let subject = self.subject(&record.destination);
             subject.ingress.entry(port).or_default().insert(peer);
+        }
+    }
+
+    fn add_undelivered(&mut self, record: &Record) {
+        if record.snat_node.is_none() && record.source.workload.is_some() {
+            return self.add_ingress(record);
+        }
+        let port = self.port(record);
+        let admitted = &self.subject(&record.destination).ingress;
+        if port.is_some_and(|port| !admitted.contains_key(&port)) {
+            self.warnings.insert(format!(
+                "the node of {} has no record of the source that it saw for {}, so no rule admits that.",
+                record.destination, record.source
+            ));
         }
     }
 
@@ -241,7 +262,12 @@ impl Suggestion<'_> {
         let (namespace, workload) = (peer.namespace.as_ref()?, peer.workload.as_ref()?);
         let (match_labels, others) = self.workloads.selector(namespace, workload);
         // Pods without a controller that have the same labels are replicas in all but name.
-        let is_replica = |other: &&str| other.starts_with("pod/") && workload.starts_with("pod/");
+        let is_replica = |other: &&str| {
+            other.starts_with("pod/")
+                && workload.starts_with("pod/")
+                && self.workloads.labels(namespace, other)
+                    == self.workloads.labels(namespace, workload)
+        };
         let others = Vec::from_iter(
             others
                 .into_iter()
@@ -273,6 +299,11 @@ impl Suggestion<'_> {
             return Some(self.pods(namespace, selector));
         }
         let address = peer.address?;
+        if peer.unnamed {
+            self.warnings.insert(format!(
+                "{address} was a pod whose name is not known. Replace its ipBlock with a selector."
+            ));
+        }
         let cidr = if address.is_unspecified() {
             everything(address)
         } else {

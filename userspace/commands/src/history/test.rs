@@ -13,7 +13,7 @@ use super::collected::{History, Period, counted};
 use super::files::Objects;
 use super::flows::{FlowSum, sum};
 use super::merge::merge;
-use crate::output::{Output, Rows, is_closed_pipe, note};
+use crate::output::{Output, Rows, ignore_closed_pipe, note};
 
 const BREAKS_CONNECTIONS: u8 = 3;
 
@@ -102,14 +102,7 @@ impl TestArguments {
             }
             out.summary(&format!("{summary} {}", history.basis()))
         };
-        // A reader that has seen enough must not turn the verdict into a success.
-        print().or_else(|error| {
-            if is_closed_pipe(&error) {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })?;
+        ignore_closed_pipe(print())?;
         Ok(match broken {
             0 if history.missing.is_empty() => ExitCode::SUCCESS,
             0 => ExitCode::FAILURE,

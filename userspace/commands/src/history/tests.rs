@@ -139,12 +139,41 @@ fn a_selector_is_short_and_keeps_out_a_silent_workload() {
         json!([{"podSelector": {"matchLabels": {"app": "api"}}}])
     );
     assert_eq!(
-        api["spec"]["egress"][0]["to"],
-        json!([{"ipBlock": {"cidr": "0.0.0.0/0"}}])
+        api["spec"]["egress"][0]["to"][1],
+        json!({"ipBlock": {"cidr": "0.0.0.0/0"}})
     );
     assert!(
         warnings.len() == 1 && warnings.first().unwrap().contains("admits any address"),
         "{warnings:?}"
+    );
+}
+
+#[test]
+fn a_suggestion_needs_no_record_from_the_server_and_says_what_it_cannot_name() {
+    let mut record = sent("shop/web", "shop/db", 1);
+    record.destination = peer(
+        "shop/db",
+        json!({"apps.kubernetes.io/pod-index": "0", "role": "q"}),
+    );
+    let mut unnamed = arrived("10.244.1.7", "shop/web", 1, Verdict::Forward);
+    unnamed.source.unnamed = true;
+    let history = History {
+        records: vec![record, unnamed],
+        ..History::default()
+    };
+    let (policies, warnings) = suggest(&history, "shop");
+    let db = &json!(policies)[2]["spec"];
+    assert_eq!(db["podSelector"], json!({"matchLabels": {"role": "q"}}));
+    assert_eq!(
+        db["ingress"][0]["from"],
+        json!([{"podSelector": {"matchLabels": {"app": "web"}}}])
+    );
+    assert!(
+        warnings.len() == 1
+            && warnings
+                .first()
+                .unwrap()
+                .starts_with("10.244.1.7 was a pod")
     );
 }
 

@@ -1,10 +1,11 @@
 //! Evaluates policy for any connection, with no kernel. It compiles the rule lists that an agent
 //! would write, and walks them as the programs do.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, Ipv6Addr};
 
 use fairlead_abi::{LocalFlags, Protocol};
+use ipnet::{IpAdd, IpNet};
 
 use super::address_index::AddressOwner;
 use super::blocks::Membership;
@@ -12,7 +13,7 @@ use super::list::{Enforcement, Peers, Reason, StepAction};
 use super::mismatch;
 use super::named_ports::NamedPorts;
 use super::policies::Policies;
-use crate::objects::{Direction, Object, Profile};
+use crate::objects::{Direction, Object, PolicyPeer, Profile};
 
 /// One end of a connection. The pod need not exist any more.
 #[derive(Clone, Debug)]
@@ -78,6 +79,25 @@ impl DryRun {
     pub fn apply(&mut self, object: Object) {
         self.model.apply(object);
         self.forget_lists();
+    }
+
+    /// An address of each range in which all `ipBlock`s agree.
+    pub fn block_bounds(&self) -> BTreeSet<IpAddr> {
+        let rules = (self.model.policies())
+            .flat_map(|policy| Direction::BOTH.map(|direction| policy.rules(direction)));
+        let peers = rules.flatten().flatten().flat_map(|rule| &rule.peers);
+        let blocks = peers.filter_map(|peer| match peer {
+            PolicyPeer::Block(block) => Some([&block.cidr].into_iter().chain(&block.except)),
+            _ => None,
+        });
+        let after = |range: &IpNet| match range.broadcast() {
+            IpAddr::V4(last) => IpAddr::V4(last.saturating_add(1)),
+            IpAddr::V6(last) => IpAddr::V6(last.saturating_add(1)),
+        };
+        (blocks
+            .flatten()
+            .flat_map(|range| [range.network(), after(range)]))
+        .collect()
     }
 
     fn forget_lists(&mut self) {

@@ -68,7 +68,13 @@ pub fn describe(
 
 /// A line for each selector of the policy that matches no pod in the cluster.
 pub fn empty_selectors(policy: &Policy, index: &AddressIndex) -> Vec<String> {
-    let is_empty = |selector| index.select(selector).next().is_none();
+    /// One that matches nothing is tried on every set of labels.
+    const MAX_CHECKED: usize = 64;
+    let mut checked = 0;
+    let mut is_empty = |selector| {
+        checked += 1;
+        checked <= MAX_CHECKED && index.select(selector).next().is_none()
+    };
     let mut lines = Vec::new();
     if is_empty(&policy.subject) {
         lines.push(format!("it applies to {}: there are none", policy.subject));

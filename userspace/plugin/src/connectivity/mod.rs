@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow};
 use clap::Args;
 use fairlead_api::printable;
-use fairlead_commands::output::{Output, note};
+use fairlead_commands::output::{Output, ignore_closed_pipe, note};
 use fairlead_commands::table::Table;
 
 use self::checks::Outcome;
@@ -44,7 +44,7 @@ pub async fn run(
 
 fn show(outcomes: &[Outcome], out: &mut Output<'_>) -> Result<ExitCode> {
     let failures = || outcomes.iter().filter(|it| !it.passed);
-    out.one(&outcomes, |text, _| {
+    let printed = out.one(&outcomes, |text, _| {
         let mut table = Table::new(text, &["CHECK", "FROM", "TO", "RESULT"]);
         for it in outcomes {
             table.row([
@@ -69,8 +69,8 @@ fn show(outcomes: &[Outcome], out: &mut Output<'_>) -> Result<ExitCode> {
             outcomes.len() - failures().count(),
             outcomes.len()
         )
-    })?;
-    out.flush()?;
+    });
+    ignore_closed_pipe(printed.and_then(|()| out.flush()))?;
     Ok(if failures().count() == 0 {
         ExitCode::SUCCESS
     } else {

@@ -24,6 +24,8 @@ pub async fn show(
     namespace: Option<String>,
     out: &mut Output<'_>,
 ) -> Result<()> {
+    // Each node takes a connection. One that finds no descriptor is named below.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
     let filter = watch.selection.filter(namespace);
     let request = request(watch, &filter);
     let each = cluster
