@@ -19,6 +19,10 @@ forwarding: snat
 algorithm: random
 # enforce, or audit to report what network policy denies and let it through.
 policyMode: enforce
+# The Services, as NAMESPACE/NAME, and the addresses whose DNS answers teach `domainNames`.
+dnsResolvers: [kube-system/kube-dns]
+# How long past its TTL an address of such a name admits new connections.
+dnsGrace: 120s
 # Keep a history of connections, for `kubectl fairlead flows` and `policy test`.
 flowHistory: true
 # The pods' address ranges. Empty means the nodes' pod CIDRs.

@@ -16,6 +16,7 @@ mod ip;
 mod lab;
 mod maglev;
 mod migration;
+mod names;
 mod network;
 mod node_rules;
 mod old_kernel;

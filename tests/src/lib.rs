@@ -24,6 +24,7 @@ pub mod cluster;
 mod cni;
 mod control_plane;
 mod daemon;
+pub mod dns;
 mod explain;
 mod flows;
 mod host;

@@ -82,7 +82,7 @@ fn dispatch(arguments: &[String]) -> Result<ExitCode> {
         ["test", ..] => test(None, &arguments[1..])?,
         ["demo", ..] => lab(&[BpfToolchain, Network], Profile::Debug, arguments)?,
         ["bench", ..] => {
-            let needs = [BpfToolchain, Network, Peers, Kubernetes];
+            let needs = [BpfToolchain, Network, Peers, Kubernetes, Need::CoreDns];
             lab(&needs, Profile::Release, arguments)?;
         }
         ["chaos", ..] => {

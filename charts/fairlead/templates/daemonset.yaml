@@ -91,6 +91,12 @@ spec:
             - --forwarding={{ .Values.forwarding }}
             - --algorithm={{ .Values.algorithm }}
             - --policy-mode={{ .Values.policyMode }}
+            {{- with without (.Values.dnsResolvers | default list) "kube-system/kube-dns" }}
+            - "--dns-resolvers={{ join "," $.Values.dnsResolvers }}"
+            {{- end }}
+            {{- if ne (.Values.dnsGrace | default "120s") "120s" }}
+            - --dns-grace={{ .Values.dnsGrace }}
+            {{- end }}
             {{- if eq (toString .Values.flowHistory) "false" }}
             - --flow-history=false
             {{- end }}

@@ -47,6 +47,11 @@ slots! {
         ScratchExhausted = 13, "scratch_exhausted";
         /// New connections and dropped packets for which the history's maps had no room.
         HistoryLost = 14, "history_lost";
+        /// DNS answers that gave a pod addresses for a name in a rule.
+        DnsLearned = 15, "dns_learned";
+        DnsMalformed = 16, "dns_malformed";
+        /// Packets of answers that were delivered unread, because an earlier part was missing.
+        DnsUnread = 17, "dns_unread";
     }
 }
 
@@ -98,6 +103,8 @@ slots! {
         NoSuchBackend = 23, "no_such_backend";
         /// A connection from inside the cluster would meet its frontend on another node.
         Detour = 24, "detour";
+        /// A TCP segment of a DNS answer that has overtaken an earlier one. TCP sends it again.
+        DnsOutOfOrder = 25, "dns_out_of_order";
     }
 }
 

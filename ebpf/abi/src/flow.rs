@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::newtype::{family_pod, flags, number, sizes};
-use crate::{Addr, FlowEpoch, Generation, IfIndex, NextHopId, Port, Protocol, V4, V6};
+use crate::{Addr, FlowEpoch, Generation, IfIndex, NameId, NextHopId, Port, Protocol, V4, V6};
 
 number! {
     /// Whole seconds of `CLOCK_MONOTONIC`.
@@ -151,6 +151,8 @@ flags! {
         FROM_NODE = 3,
         /// One end is an address that the node routes through a pod.
         THROUGH_POD = 4,
+        /// Its replies are a trusted resolver's answers to a pod that has a rule with names.
+        DNS = 5,
         /// Its packets have [`MASQUERADE_MARK`](crate::MASQUERADE_MARK) while in the stack.
         MARKED = 6,
         /// The destination is a frontend, but prerouting has not let the connection through to it.
@@ -296,7 +298,8 @@ pub struct Flow<const N: usize> {
     pub status: FlowStatus,
     pub protocol: Protocol,
     pub flags: FlowFlags,
-    pub reserved: u16,
+    /// The domain name that admitted it, and goes on doing so after the address has expired.
+    pub name: NameId,
     /// In either direction.
     pub last_seen: Tick,
     pub protocol_state: ProtocolState,

@@ -3,7 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::newtype::{flags, number, sizes};
-use crate::{Address, DropReason, Event, EventFlags, FlowFlags, Port, Protocol, Side, Tick};
+use crate::{
+    Address, DropReason, Event, EventFlags, FlowFlags, NameId, Port, Protocol, Side, Tick,
+};
 
 number! {
     /// The agent changes it before it reads the counts, so that it removes none that is in use.
@@ -66,7 +68,9 @@ pub struct HistoryCount {
     pub packets: u32,
     pub last_seen: Tick,
     /// A dropped packet from the same port as the last is taken for a retransmission.
-    pub last_port: u32,
+    pub last_port: u16,
+    /// The domain name that admitted the last connection.
+    pub name: NameId,
 }
 
 impl HistoryKey {

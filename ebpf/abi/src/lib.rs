@@ -10,6 +10,7 @@
 mod address;
 pub mod bench_floor;
 mod counter;
+mod dns;
 mod event;
 mod flow;
 pub mod flow_table;
@@ -28,6 +29,10 @@ mod socket_query;
 
 pub use address::{Addr, Address, Mac, Port, Protocol, V4, V6};
 pub use counter::{Counter, DropReason};
+pub use dns::{
+    DNS_PORT, DnsKey, DnsKind, DnsSettings, DnsValue, Learned, LearnedName, MAX_TTL, MapId, NameId,
+    NameIds, ResolverFlags, WireName,
+};
 pub use event::{Event, EventFlags};
 pub use flow::{
     Direction, Exit, Flow, FlowFlags, FlowKey, FlowState, FlowStatus, Half, Path, ProtocolState,

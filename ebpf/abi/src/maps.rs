@@ -65,6 +65,17 @@ macro_rules! with_maps {
                 /// The address sets that rules match.
                 PEERS Peers peers: LpmTrie<PeerKey, Peer>,
                     Fixed(1 << 22), Agent, Reported => Table;
+                /// The names in rules. One that is no longer used stays until its room is needed.
+                DOMAIN_NAMES DomainNames domain_names: Hash<WireName, NameIds>,
+                    Fixed(1 << 13), Agent, Unreported => Table;
+                /// The addresses whose DNS answers are trusted.
+                RESOLVERS Resolvers resolvers: Hash<Address, ResolverFlags>,
+                    Fixed(1 << 8), Agent, Unreported => Table;
+                DNS_SETTINGS DnsSettings dns_settings: Array<u32, DnsSettings>,
+                    Fixed(1), Agent, Unreported => Table;
+                /// By a pod's veth, its own LRU of `DnsKey` and `DnsValue`, which the programs fill.
+                DNS_TABLES DnsTables dns_tables: HashOfMaps<IfIndex, MapId>,
+                    Fixed(1 << 12), Agent, Unreported => Table;
                 /// Each client's backend, for session affinity.
                 AFFINITY Affinity affinity: LruHash<AffinityKey, Affinity>,
                     Fixed(1 << 16), Programs, Reported => Table;
@@ -134,6 +145,7 @@ pub enum Kind {
     PerCpuArray,
     LruHash,
     LpmTrie,
+    HashOfMaps,
     RingBuf,
 }
 
@@ -146,6 +158,7 @@ impl Kind {
             Self::PerCpuArray => 6,
             Self::LruHash => 9,
             Self::LpmTrie => 11,
+            Self::HashOfMaps => 13,
             Self::RingBuf => 27,
         }
     }
@@ -158,6 +171,7 @@ impl Kind {
             Self::PerCpuArray => "percpu_array",
             Self::LruHash => "lru_hash",
             Self::LpmTrie => "lpm_trie",
+            Self::HashOfMaps => "hash_of_maps",
             Self::RingBuf => "ringbuf",
         }
     }

@@ -142,6 +142,8 @@ flags! {
         /// The pod's veth has qdiscs, which a redirect would skip, so its flows traverse the host
         /// stack.
         SHAPED = 6,
+        /// One of the pod's rules has domain names, so it learns from its DNS answers.
+        DOMAIN_NAMES = 7,
     }
 }
 

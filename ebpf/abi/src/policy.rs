@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::newtype::{flags, number, sizes};
-use crate::{Address, Protocol, RuleListId};
+use crate::{Address, NameId, Protocol, RuleListId};
 
 number! {
     /// Names a set of addresses.
@@ -45,6 +45,8 @@ flags! {
         UNKNOWN_PODS = 1,
         /// What this rule allows is reported as a denial.
         AUDIT = 2,
+        /// The set holds domain names. The rule matches the addresses that the pod got for them.
+        DOMAIN_NAMES = 3,
     }
 }
 
@@ -107,7 +109,8 @@ pub struct PolicyVerdict {
     pub action: RuleAction,
     /// Non-zero if a denial was only reported.
     pub audited: u8,
-    pub reserved: u16,
+    /// The domain name that the rule matched, if any.
+    pub name: NameId,
 }
 
 sizes!(

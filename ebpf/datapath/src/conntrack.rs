@@ -1,8 +1,8 @@
 //! Connection tracking: whether a packet still belongs to the flow that it has found.
 
 use fairlead_abi::{
-    Counter, Direction, DropReason, Exit, FlowFlags, FlowState, NextHopId, Protocol, RangeFlags,
-    Side, StatusFlags, V4,
+    Counter, Direction, DropReason, Exit, FlowFlags, FlowState, NameId, NextHopId, Protocol,
+    RangeFlags, Side, StatusFlags, V4,
 };
 
 use crate::entry::View;
@@ -12,7 +12,7 @@ use crate::packet::{Hook, Packet};
 use crate::tables::Tables;
 use crate::words::words_of;
 use crate::work::{Work, WorkFlags};
-use crate::{addresses, backend, detour, dsr, flow_state, flows, generation, host_stack};
+use crate::{addresses, answers, backend, detour, dsr, flow_state, flows, generation, host_stack};
 
 /// A server that has answered no SYN for this long may be gone.
 const UNANSWERED_SECONDS: u32 = 2;
@@ -112,11 +112,21 @@ fn check_again<const N: usize, P: Packet, T: Tables>(
         let view = &mut work.entry.flow;
         view.flags = FlowFlags::NONE.with(FlowFlags::FROM_NODE, from_node);
         view.generation = work.record.flow.reply().generation;
+        view.name = NameId::NONE;
     }
     work.enforce_policy(tables)?;
     let is_reply = work.record.direction == Direction::REPLY;
     work.entry.flow.flags = work.record.flow.flags.with(FlowFlags::REPLY, is_reply);
-    Ok(true)
+    Ok(P::HOOK != Hook::FromPod || !misses_answers(tables, work))
+}
+
+/// Whether this is a question on a socket from before its pod had a rule with names. A TCP stream
+/// cannot be joined midway.
+#[inline(always)]
+fn misses_answers<const N: usize, T: Tables>(tables: &mut T, work: &mut Work<N>) -> bool {
+    work.entry.key.protocol == Protocol::UDP
+        && !work.entry.flow.flags.has(FlowFlags::REPLY | FlowFlags::DNS)
+        && answers::is_question(tables, work)
 }
 
 /// Whether this is a SYN from a client that has given up the flow's connection, as far as anyone

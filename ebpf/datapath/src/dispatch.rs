@@ -9,8 +9,8 @@ use crate::tables::{self, DROPS, SETTINGS, Tables};
 use crate::wire::{ETHER_ARP, ETHER_IPV4, ETHER_IPV6};
 use crate::work::{Scratch, Work, WorkFlags};
 use crate::{
-    addresses, conntrack, dsr, filter, flows, forward, fragment, generation, icmp, new_flow,
-    next_hop, parse, prerouting, probe, report, reverse_path,
+    addresses, answers, conntrack, dsr, filter, flows, forward, fragment, generation, icmp,
+    new_flow, next_hop, parse, prerouting, probe, report, reverse_path,
 };
 
 #[inline(always)]
@@ -67,9 +67,6 @@ fn run<const N: usize, P: Packet, T: Tables>(
         Err(Outcome::Pass) if P::HOOK == Hook::ToNetwork => {
             (filter::routing_loop(packet, tables, work).err()).unwrap_or(Outcome::Pass)
         }
-        Ok(Outcome::Pass) if P::HOOK == Hook::FromNetwork && N == V4 => {
-            reverse_path::enter_stack(packet, tables, work)
-        }
         Ok(outcome) | Err(outcome) => outcome,
     };
     finish(packet, tables, work, outcome)
@@ -110,7 +107,8 @@ fn take_steps<const N: usize, P: Packet, T: Tables>(
 
     if P::HOOK != Hook::Xdp && work.headers.flags.has(PacketFlags::ICMP_ERROR) {
         icmp::translate(packet, tables, work)?;
-        return Ok(forward::send(packet, work));
+        let outcome = forward::send(packet, work);
+        return Ok(pass_on(packet, tables, work, outcome));
     }
 
     work.entry.key = work.headers.key;
@@ -141,7 +139,27 @@ fn take_steps<const N: usize, P: Packet, T: Tables>(
     if P::HOOK.precedes_prerouting() && work.probes_prerouting() {
         return Ok(prerouting::send_probe(packet, work));
     }
-    Ok(forward::slow(packet, tables, work))
+    if answers::is_answer::<P>(work.entry.flow.flags) {
+        answers::learn(packet, tables, work)?;
+    }
+    T::barrier(work);
+    let outcome = forward::slow(packet, tables, work);
+    Ok(pass_on(packet, tables, work, outcome))
+}
+
+#[inline(always)]
+fn pass_on<const N: usize, P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    work: &mut Work<N>,
+    outcome: Outcome,
+) -> Outcome {
+    match outcome {
+        Outcome::Pass if P::HOOK == Hook::FromNetwork && N == V4 => {
+            reverse_path::enter_stack(packet, tables, work)
+        }
+        outcome => outcome,
+    }
 }
 
 #[inline(always)]

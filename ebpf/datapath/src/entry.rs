@@ -2,8 +2,8 @@
 
 use bytemuck::Zeroable;
 use fairlead_abi::{
-    Backend, Direction, Exit, FlowFlags, FlowKey, Generation, IfIndex, NextHop, NextHopId, Path,
-    ProtocolState, Side, Tick, Tuple,
+    Backend, Direction, Exit, FlowFlags, FlowKey, Generation, IfIndex, NameId, NextHop, NextHopId,
+    Path, ProtocolState, Side, Tick, Tuple,
 };
 
 use crate::flow_table::{Cursor, slot};
@@ -31,6 +31,7 @@ pub struct View<const N: usize> {
     pub flags: FlowFlags,
     pub reverse_side: Side,
     pub reverse_exit: Exit,
+    pub name: NameId,
 }
 
 impl<const N: usize> View<N> {
@@ -84,13 +85,14 @@ impl<const N: usize> Entry<N> {
         view.reverse_device = other.device;
         view.reverse_side = other.path.side;
         view.reverse_exit = other.path.exit;
+        view.name = flow.name;
     }
 
     /// Makes `new.flow` a flow of which this is the client's direction, but for its state.
     #[inline(always)]
     pub fn store(&self, new: &mut Cursor<N>) {
         let (view, flow) = (&self.flow, &mut new.flow);
-        (flow.protocol, flow.flags, flow.reserved) = (self.key.protocol, view.flags, 0);
+        (flow.protocol, flow.flags, flow.name) = (self.key.protocol, view.flags, view.name);
         flow.protocol_state = view.protocol_state;
         let [original, reply] = &mut flow.halves;
         original.tuple = self.key.tuple;

@@ -20,7 +20,7 @@ use crate::packet::{Hook, Packet, PacketType, Window};
 use crate::tables::{self, DROPS, NEXT_HOPS, SETTINGS, Tables};
 use crate::wire::{self, Be16, ETHER_IPV4, ETHER_IPV6, Ipv4, Ipv6, Tcp, Udp};
 use crate::words::Words;
-use crate::{addresses, forward, generation, next_hop_table, rewrite};
+use crate::{addresses, answers, forward, generation, next_hop_table, rewrite};
 
 /// Protocols that have no ports and no checksum to change: IPIP, 6in4, GRE and ESP.
 const TUNNELS: [Protocol; 4] = [Protocol(4), Protocol(41), Protocol(47), Protocol(50)];
@@ -203,6 +203,7 @@ fn run<const N: usize, P: Packet, T: Tables>(packet: &mut P, tables: &mut T) -> 
         return (exit != Exit::TUNNEL).then_some(Outcome::Pass);
     }
     require(keeps_state(status, flags, direction) && exit != Exit::TUNNEL)?;
+    require(!answers::is_answer::<P>(flags | FlowFlags::REPLY) || direction != Direction::REPLY)?;
     // A pod can use only its own flows. This replaces a check of each packet's source address.
     if P::HOOK == Hook::FromPod {
         let other = slot::half::<N, _>(&words, direction.opposite());

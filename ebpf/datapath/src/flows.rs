@@ -1,17 +1,17 @@
 //! Finds, creates, saves and removes the packet's flow.
 
 use fairlead_abi::{
-    Counter, Direction, DropReason, FlowFlags, NextHopId, Protocol, StatusFlags, V6,
+    Counter, Direction, DropReason, FlowFlags, NameId, NextHopId, Protocol, StatusFlags, V6,
 };
 
 use crate::addresses::IN_CLUSTER;
 use crate::flow_table::{FlowStore, Inserted};
 use crate::headers::PacketFlags;
 use crate::outcome::{Outcome, Step, ensure, without_flow};
-use crate::packet::Packet;
+use crate::packet::{Hook, Packet};
 use crate::tables::Tables;
 use crate::work::{Work, WorkFlags};
-use crate::{flow_state, source_port};
+use crate::{answers, flow_state, source_port};
 
 /// Another CPU gets in between only when packets of both directions change the state at once.
 const SAVE_TRIES: u32 = 3;
@@ -40,6 +40,9 @@ pub fn create<const N: usize, P: Packet, T: Tables>(
     tables: &mut T,
     work: &mut Work<N>,
 ) -> Step {
+    if P::HOOK == Hook::FromPod && answers::is_question(tables, work) {
+        work.entry.flow.flags = work.entry.flow.flags | FlowFlags::DNS;
+    }
     describe(work);
     tables.repeat(source_port::ATTEMPTS, |tables, attempt| {
         work.ports.attempt = attempt;
@@ -67,6 +70,7 @@ pub fn create<const N: usize, P: Packet, T: Tables>(
 fn describe<const N: usize>(work: &mut Work<N>) {
     let (is_through_pod, view) = (work.pod_route.gateway_pod().is_some(), &mut work.entry.flow);
     view.flags = view.flags.with(FlowFlags::THROUGH_POD, is_through_pod);
+    view.name = work.policy.egress.name;
     let record = &mut work.record;
     work.entry.store(record);
     flow_state::open(&mut record.flow, &work.headers);
@@ -193,6 +197,10 @@ fn apply_packet<const N: usize>(work: &mut Work<N>) {
     }
     if flow.protocol == Protocol::UDP && direction == Direction::ORIGINAL {
         flow.protocol_state = view.protocol_state;
+    }
+    // The rules of a server that sends a SYN are not those of the flow's client.
+    if work.policy.egress.name != NameId::NONE && !work.headers.flags.has(PacketFlags::SYN) {
+        flow.name = work.policy.egress.name;
     }
     let half = flow.half_mut(direction);
     (half.path.next_hop, half.generation) = (view.next_hop_id, view.generation);

@@ -5,8 +5,8 @@
 
 use bytemuck::Zeroable;
 use fairlead_abi::{
-    Addr, Address, Counter, DropReason, Event, HistoryCount, HistoryEpoch, HistoryKey, PodKey,
-    RangeFlags, RangeKey, Side, Tick, V4,
+    Addr, Address, Counter, DropReason, Event, HistoryCount, HistoryEpoch, HistoryKey, NameId,
+    PodKey, RangeFlags, RangeKey, Side, Tick, V4,
 };
 
 use crate::addresses::{self, IN_CLUSTER};
@@ -20,7 +20,8 @@ pub struct History {
     empty: HistoryCount,
     range: RangeKey,
     pod: PodKey,
-    client_port: u32,
+    client_port: u16,
+    name: NameId,
     now: Tick,
 }
 
@@ -32,7 +33,7 @@ impl History {
             return;
         }
         (self.key.epoch, self.now) = (epoch.in_key(), now);
-        self.client_port = event.arrived.source_port.number().into();
+        (self.client_port, self.name) = (event.arrived.source_port.number(), event.egress.name);
         let reason = event.drop_reason;
         let has_no_sender =
             reason == DropReason::ForgedSource as u8 || reason == DropReason::NotUnicast as u8;
@@ -99,7 +100,7 @@ impl History {
         if self.key.drop_reason != 0 {
             T::increment(&mut count.packets);
         }
-        (count.last_seen, count.last_port) = (self.now, self.client_port);
+        (count.last_seen, count.last_port, count.name) = (self.now, self.client_port, self.name);
         true
     }
 }

@@ -13,6 +13,7 @@
 
 // Formats, and the interfaces to the kernel.
 mod checksum;
+pub mod dns;
 mod outcome;
 mod packet;
 mod tables;
@@ -44,6 +45,7 @@ mod vxlan;
 mod work;
 
 // The steps of that run.
+mod answers;
 mod backend;
 mod conntrack;
 mod detour;

@@ -3,6 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 use fairlead_abi::{Addr, IfIndex, Mac, Port, Protocol, Side, Tuple, V6};
 
+use crate::dns;
+use crate::tables::Tables;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
     FromPod,
@@ -212,6 +215,18 @@ pub trait Packet {
     /// Like `load`, for the first `length` bytes of `into`.
     fn load_part<T: Pod>(&self, offset: u32, into: &mut T, length: u32) -> bool;
     fn store_part<T: Pod>(&mut self, offset: u32, value: &T, length: u32) -> bool;
+    /// Runs [`dns::read`], which the programs have as a function that the verifier checks once.
+    #[inline(always)]
+    fn read_answer<const N: usize>(
+        &self,
+        tables: &mut impl Tables,
+        reader: &mut dns::Reader,
+    ) -> bool
+    where
+        Self: Sized,
+    {
+        dns::read(|offset, byte| self.load(offset, byte), tables, reader)
+    }
     fn patch_checksum(&mut self, offset: u32, change: ChecksumChange) -> bool;
     /// Writes the destination and source MAC, adding an Ethernet header if there is none. That
     /// moves every offset, so it comes last.

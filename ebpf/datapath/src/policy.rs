@@ -1,10 +1,11 @@
 //! Enforces network policy for the local pods at a connection's ends. The client's egress rules see
 //! the destination after DNAT. The server's ingress rules see the source as it reached this node.
 
-use bytemuck::Zeroable;
+use bytemuck::{Zeroable, must_cast_ref};
 use fairlead_abi::{
-    Address, Counter, DropReason, FlowFlags, Local, LocalFlags, PeerKey, PeerSetId, PolicyVerdict,
-    Protocol, RangeFlags, RangeKey, Rule, RuleAction, RuleFlags, RuleKey, RuleListId, Side,
+    Address, Counter, DnsKey, DropReason, FlowFlags, Learned, LearnedName, Local, LocalFlags,
+    NameId, PeerKey, PeerSetId, PolicyVerdict, Protocol, RangeFlags, RangeKey, Rule, RuleAction,
+    RuleFlags, RuleKey, RuleListId, Side,
 };
 
 use crate::addresses;
@@ -14,7 +15,7 @@ use crate::pod_routes::PodRoute;
 use crate::tables::{LOCALS, PEERS, RULES, Tables};
 
 /// Bounds the loop over a list, even a damaged one whose `next` indexes form a cycle.
-const MAX_RULES_TRIED: u32 = 1 << 16;
+const MAX_RULES_TRIED: u32 = 1 << 18;
 
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
@@ -22,6 +23,7 @@ pub struct Policy {
     /// The results, for reports.
     pub egress: PolicyVerdict,
     pub ingress: PolicyVerdict,
+    client_flags: LocalFlags,
     cursor: Cursor,
 }
 
@@ -38,6 +40,11 @@ struct Cursor {
     /// The server's port, in host order.
     port: u16,
     protocol: Protocol,
+    /// For a rule with names: how many of the peer's have been tried. The flow's own is the first.
+    names_tried: u8,
+    flow_name: NameId,
+    name: PeerKey,
+    learned: DnsKey,
 }
 
 impl Policy {
@@ -45,6 +52,12 @@ impl Policy {
     pub fn clear(&mut self) {
         self.egress = PolicyVerdict::zeroed();
         self.ingress = PolicyVerdict::zeroed();
+        self.client_flags = LocalFlags::NONE;
+    }
+
+    #[inline(always)]
+    pub fn client_has_names(&self) -> bool {
+        self.client_flags.has(LocalFlags::DOMAIN_NAMES)
     }
 
     /// Whether audit mode let a denied connection through.
@@ -101,6 +114,8 @@ impl Policy {
         let is_known = tables.read(LOCALS, &cursor.pod, &mut cursor.local);
         ensure(is_known, DropReason::NoSuchPod)?;
         let list = if EGRESS {
+            self.client_flags = cursor.local.flags;
+            (cursor.flow_name, cursor.names_tried) = (entry.flow.name, 0);
             cursor.local.egress_rules
         } else {
             cursor.local.ingress_rules
@@ -121,7 +136,9 @@ impl Policy {
             list,
             ..PolicyVerdict::zeroed()
         };
-        tables.repeat(MAX_RULES_TRIED, |tables, _| self.cursor.try_rule(tables));
+        tables.repeat(MAX_RULES_TRIED, |tables, _| {
+            self.cursor.try_rule::<T, EGRESS>(tables)
+        });
 
         let mut verdict = self.cursor.verdict;
         let allowed = verdict.action == RuleAction::ALLOW;
@@ -146,7 +163,7 @@ impl Policy {
 impl Cursor {
     /// Tries one rule, and returns whether to continue. The verdict is deny until a rule allows.
     #[inline(always)]
-    fn try_rule<T: Tables>(&mut self, tables: &mut T) -> bool {
+    fn try_rule<T: Tables, const EGRESS: bool>(&mut self, tables: &mut T) -> bool {
         let key = RuleKey {
             list: self.verdict.list,
             index: self.verdict.index,
@@ -160,7 +177,11 @@ impl Cursor {
         if port_matches {
             self.rule = *rule;
         }
-        if !port_matches || !self.peer_matches(tables) {
+        if EGRESS && port_matches && self.rule.flags.has(RuleFlags::DOMAIN_NAMES) {
+            if !self.name_matches(tables) {
+                return true;
+            }
+        } else if !port_matches || !self.peer_matches(tables) {
             self.verdict.index = self.verdict.index.wrapping_add(1);
             return true;
         }
@@ -174,6 +195,41 @@ impl Cursor {
             self.verdict.action = self.rule.action;
         }
         self.verdict.origin = self.rule.origin;
+        false
+    }
+
+    /// Tries one name, and goes on to the next rule after the last. So a rule costs the same with any
+    /// number of names.
+    #[inline(never)]
+    fn name_matches<T: Tables>(&mut self, tables: &mut T) -> bool {
+        self.verdict.name = self.flow_name;
+        if self.names_tried != 0 {
+            self.learned = DnsKey::of(self.peer.address);
+            let (now, index) = (tables.now(), usize::from(self.names_tried - 1));
+            let learned = (tables.get_dns(&self.local.device, &self.learned))
+                .and_then(|it| must_cast_ref::<_, Learned>(it).0.get(index).copied());
+            let Some(learned) = learned.filter(|&it| it != LearnedName::zeroed()) else {
+                (self.verdict.name, self.names_tried) = (NameId::NONE, 0);
+                self.verdict.index = self.verdict.index.wrapping_add(1);
+                return false;
+            };
+            self.verdict.name = if now <= learned.until() {
+                learned.name()
+            } else {
+                NameId::NONE
+            };
+        }
+        self.names_tried = self.names_tried.wrapping_add(1);
+        (self.name.prefix_bits, self.name.set) = (PeerKey::WHOLE, self.rule.peers);
+        self.name.address = self.verdict.name.address();
+        if self.verdict.name != NameId::NONE
+            && let Some(peer) = tables.get(PEERS, &self.name)
+            && (peer.since.0..peer.until.0).contains(&self.local.revision.0)
+        {
+            self.rule.origin.0 = self.rule.origin.0.wrapping_add(peer.origin.0);
+            return true;
+        }
+        self.verdict.name = NameId::NONE;
         false
     }
 

@@ -4,7 +4,7 @@ use core::ptr;
 
 use bytemuck::Pod;
 pub use fairlead_abi::maps::*;
-use fairlead_abi::{Counter, Event, Tick};
+use fairlead_abi::{Counter, DnsKey, DnsValue, Event, IfIndex, Tick};
 
 use crate::flow_table::{FlowArrays, FlowStore};
 use crate::words::Words;
@@ -64,6 +64,19 @@ pub trait Tables {
         how: Insert,
     ) -> bool;
     fn remove<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K);
+    /// The same three for a pod's own table. A pod without one has no entries.
+    fn get_dns(&mut self, pod: &IfIndex, key: &DnsKey) -> Option<&mut DnsValue>;
+    fn insert_dns(&mut self, pod: &IfIndex, key: &DnsKey, value: &DnsValue, how: Insert) -> bool;
+    fn remove_dns(&mut self, pod: &IfIndex, key: &DnsKey);
+    /// For a word in a map that other CPUs change as well.
+    #[inline(always)]
+    fn compare_exchange(word: &mut u64, old: u64, new: u64) -> bool {
+        let is_same = *word == old;
+        if is_same {
+            *word = new;
+        }
+        is_same
+    }
 
     fn now(&mut self) -> Tick;
     fn random(&mut self) -> u32;

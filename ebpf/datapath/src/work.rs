@@ -3,6 +3,8 @@
 //! Any bits are valid for all of it. A field means something only once this packet's run has
 //! written it, unless its comment says that it outlives the packet.
 
+use core::mem::offset_of;
+
 use bytemuck::Zeroable;
 use fairlead_abi::prerouting::ProbeKey;
 use fairlead_abi::{
@@ -13,6 +15,7 @@ use fairlead_abi::{
 
 use crate::addresses;
 use crate::checksum::Csum;
+use crate::dns;
 use crate::entry::Entry;
 use crate::flow_table::Cursor;
 use crate::headers::{Headers, has_handshake};
@@ -110,6 +113,7 @@ pub struct Work<const N: usize> {
     pub sctp: CrcUpdate,
     pub reject: Reject<N>,
     pub fragments: Fragments,
+    pub dns: dns::Reader,
 }
 
 /// Room to build a map's key in, since the stack is too small.
@@ -290,6 +294,30 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// Which of its CPU's values this is.
+    #[inline(always)]
+    pub fn index(&self) -> u32 {
+        self.v4.dns.scratch
+    }
+
+    #[inline(always)]
+    pub fn set_index(&mut self, index: u32) {
+        (self.v4.dns.scratch, self.v6.dns.scratch) = (index, index);
+    }
+
+    /// Where one family's DNS reader is.
+    pub const fn reader_offset<const N: usize>() -> usize {
+        match N {
+            V4 => offset_of!(Self, v4.dns),
+            _ => offset_of!(Self, v6.dns),
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_report(&self) -> bool {
+        self.v4.report.is_due | self.v6.report.is_due != 0
+    }
+
     /// What the last run has to report, once.
     #[inline(always)]
     pub fn take_report(&mut self) -> Option<&mut Report> {

@@ -141,7 +141,7 @@ fn read<const N: usize>(entry: &Entry<N>, is_confirmed: bool, cursor: &mut Curso
         .with(StatusFlags::CONFIRMED, state.is_established())
         .with(StatusFlags::ASSURED, state.is_established() && is_confirmed);
     flow.flags = FlowFlags(entry.flags & !(REPLY | FINISHED | SYNCHRONIZED));
-    (flow.protocol, flow.reserved) = (key.protocol, 0);
+    (flow.protocol, flow.name) = (key.protocol, fairlead_abi::NameId::NONE);
     (flow.last_seen, flow.protocol_state) = (Tick(0), ProtocolState(0));
     let path = |side, exit| Path {
         side,

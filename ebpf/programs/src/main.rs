@@ -4,6 +4,7 @@
 #![no_main]
 #![feature(asm_experimental_arch)]
 
+mod answers;
 mod clock;
 mod fib;
 mod flow_table;
@@ -23,7 +24,7 @@ mod xdp;
 use aya_ebpf::bindings::{TC_ACT_OK, TC_ACT_REDIRECT, TC_ACT_SHOT, TC_ACT_UNSPEC, xdp_action};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
-use fairlead_datapath::{Hook, Outcome, Packet, Report, Sum, fast_path, slow_path};
+use fairlead_datapath::{Hook, Outcome, Packet, Scratch, Sum, fast_path, slow_path};
 
 use crate::skb::{Skb, TcHook};
 use crate::xdp::Frame;
@@ -37,8 +38,8 @@ fn run(packet: &mut impl Packet) -> Option<Outcome> {
     }
     let slot = scratch::take()?;
     let outcome = slow_path(packet, &mut maps::Maps, &mut slot.scratch);
-    if let Some(report) = slot.scratch.take_report() {
-        let result = send_report(report);
+    if slot.scratch.has_report() {
+        let result = send_report(slot.scratch.index());
         // SAFETY: it is empty. It keeps the compiler from dropping the function's result.
         unsafe {
             core::arch::asm!("/* {0} */", in(reg) u64::from(result), options(nomem, nostack))
@@ -52,9 +53,9 @@ fn run(packet: &mut impl Packet) -> Option<Outcome> {
 // SAFETY: nothing else has the name.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn send_report(report: *mut Report) -> u32 {
-    // SAFETY: the only caller passes a reference. The verifier cannot know that.
-    let Some(report) = (unsafe { report.as_mut() }) else {
+extern "C" fn send_report(index: u32) -> u32 {
+    // SAFETY: the only caller passes its own slot, which it does not use meanwhile.
+    let Some(report) = unsafe { scratch::part(index, 0) }.and_then(Scratch::take_report) else {
         return 0;
     };
     fairlead_datapath::report(&mut maps::Maps, report);

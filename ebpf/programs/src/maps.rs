@@ -4,7 +4,9 @@ use core::ffi::c_void;
 use core::ptr;
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST};
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
+use aya_ebpf::btf_maps::{
+    Array, ArrayOfMaps, HashMap, HashOfMaps, LpmTrie, LruHashMap, PerCpuArray, RingBuf,
+};
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::btf_map;
 use bytemuck::Pod;
@@ -28,6 +30,15 @@ struct InnerHash<const KEY: usize, const VALUE: usize> {
     map_flags: *const [i32; BPF_F_NO_PREALLOC as usize],
 }
 
+/// The same for a pod's own table.
+#[repr(C)]
+struct InnerLru {
+    r#type: *const [i32; maps::Kind::LruHash.number() as usize],
+    key_size: *const [i32; size_of::<DnsKey>()],
+    value_size: *const [i32; size_of::<DnsValue>()],
+    max_entries: *const [i32; 1],
+}
+
 /// aya's type for each kind of map.
 macro_rules! map_type {
     (Hash, $k:ty, $v:ty, $n:expr) => { HashMap<$k, $v, { $n }, { BPF_F_NO_PREALLOC as usize }> };
@@ -37,6 +48,7 @@ macro_rules! map_type {
     (LruHash, $k:ty, $v:ty, $n:expr) => { LruHashMap<$k, $v, { $n }> };
     // aya puts the prefix length in front of the key.
     (LpmTrie, $k:ty, $v:ty, $n:expr) => { LpmTrie<[u8; size_of::<$k>() - 4], $v, { $n }> };
+    (HashOfMaps, $k:ty, $v:ty, $n:expr) => { HashOfMaps<$k, InnerLru, { $n }, { BPF_F_NO_PREALLOC as usize }> };
     (RingBuf, $k:ty, $v:ty, $n:expr) => { RingBuf<$v, { $n }> };
 }
 
@@ -145,6 +157,19 @@ pub fn delete<K>(map: *mut c_void, key: &K) {
     unsafe { helpers::bpf_map_delete_elem(map, ptr::from_ref(key).cast()) };
 }
 
+#[inline(always)]
+fn update_flags(how: Insert) -> u32 {
+    match how {
+        Insert::OrReplace => BPF_ANY,
+        Insert::IfAbsent => BPF_NOEXIST,
+    }
+}
+
+#[inline(always)]
+fn dns_table(pod: &IfIndex) -> Option<*mut c_void> {
+    Some(look_up(map(TableId::DnsTables), pod)).filter(|table| !table.is_null())
+}
+
 impl Tables for Maps {
     type Words = MapWords;
     type FlowArrays<const N: usize> = Arrays<N, false>;
@@ -197,16 +222,36 @@ impl Tables for Maps {
         value: &V,
         how: Insert,
     ) -> bool {
-        let flags = match how {
-            Insert::OrReplace => BPF_ANY,
-            Insert::IfAbsent => BPF_NOEXIST,
-        };
-        update(map(table.id()), key, value, flags)
+        update(map(table.id()), key, value, update_flags(how))
     }
 
     #[inline(always)]
     fn remove<K: Pod, V: Pod>(&mut self, table: Table<K, V>, key: &K) {
         delete(map(table.id()), key);
+    }
+
+    #[inline(always)]
+    fn get_dns(&mut self, pod: &IfIndex, key: &DnsKey) -> Option<&mut DnsValue> {
+        let value = look_up(dns_table(pod)?, key).cast::<DnsValue>();
+        // SAFETY: as in `get`.
+        unsafe { value.as_mut() }
+    }
+
+    #[inline(always)]
+    fn insert_dns(&mut self, pod: &IfIndex, key: &DnsKey, value: &DnsValue, how: Insert) -> bool {
+        dns_table(pod).is_some_and(|table| update(table, key, value, update_flags(how)))
+    }
+
+    #[inline(always)]
+    fn remove_dns(&mut self, pod: &IfIndex, key: &DnsKey) {
+        if let Some(table) = dns_table(pod) {
+            delete(table, key);
+        }
+    }
+
+    #[inline(always)]
+    fn compare_exchange(word: &mut u64, old: u64, new: u64) -> bool {
+        crate::words::compare_exchange_64(word, old, new)
     }
 
     #[inline(always)]

@@ -45,6 +45,21 @@ pub fn release(slot: &'static mut Slot) {
     }
 }
 
+/// A part of a `Scratch`, for a global function. That cannot be given a pointer, since Linux 6.1
+/// takes no map key from an argument's memory.
+///
+/// # Safety
+/// The running program must have taken that slot, and a `T` that nothing else refers to must be there.
+#[inline(always)]
+pub unsafe fn part<T>(index: u32, offset: usize) -> Option<&'static mut T> {
+    let slot = slot_at(index);
+    if slot.is_null() || offset > size_of::<Scratch>() - size_of::<T>() {
+        return None;
+    }
+    // SAFETY: the caller's promise.
+    Some(unsafe { &mut *(&raw mut (*slot).scratch).byte_add(offset).cast() })
+}
+
 #[inline(always)]
 fn slot_at(index: u32) -> *mut Slot {
     SLOTS.get_ptr_mut(index).unwrap_or_default().cast()
@@ -54,7 +69,12 @@ fn slot_at(index: u32) -> *mut Slot {
 fn take_free_slot() -> *mut Slot {
     for index in 0..PREEMPTIBLE_SCRATCH_SLOTS {
         let slot = slot_at(index);
-        if slot.is_null() || swap_taken(slot, 1) == 0 {
+        if slot.is_null() {
+            return slot;
+        }
+        if swap_taken(slot, 1) == 0 {
+            // SAFETY: it is ours now.
+            unsafe { (*slot).scratch.set_index(index) };
             return slot;
         }
     }

@@ -16,7 +16,7 @@ use bytemuck::Pod;
 use fairlead_abi::{HANDLED_MARK, IfIndex, MASQUERADE_MARK, Mac, Protocol, Tuple, V4};
 use fairlead_datapath::{
     ChecksumChange, Hook, Neighbour, Packet, PacketType, Redirect, Requeued, RouteQuery, Routed,
-    Sum, Window,
+    Scratch, Sum, Tables, Window, dns,
 };
 
 use crate::ETHERNET;
@@ -372,6 +372,13 @@ impl<H: TcHook> Packet for Skb<H> {
             ptr::from_mut(into).cast(),
             length
         ))
+    }
+
+    #[inline(always)]
+    fn read_answer<const N: usize>(&self, _: &mut impl Tables, reader: &mut dns::Reader) -> bool {
+        reader.offset = reader.offset.wrapping_add(self.hidden());
+        reader.end = reader.end.wrapping_add(self.hidden());
+        crate::answers::read_answer(self.0, reader.scratch, Scratch::reader_offset::<N>()) != 0
     }
 
     #[inline(always)]

@@ -79,3 +79,19 @@ impl Words for MapWords {
         Maps::barrier(value);
     }
 }
+
+#[inline(always)]
+pub fn compare_exchange_64(word: &mut u64, old: u64, new: u64) -> bool {
+    let found: u64;
+    // SAFETY: it is a reference, and the verifier checks the access.
+    unsafe {
+        asm!(
+            "r0 = cmpxchg_64({at} + 0, r0, r2)",
+            at = in(reg) core::ptr::from_mut(word),
+            inout("r0") old => found,
+            in("r2") new,
+            options(nostack),
+        );
+    }
+    found == old
+}

@@ -89,6 +89,7 @@ fn values_reach_their_objects() {
     let objects = render(&[
         SERVERS,
         "flowHistory=false,takeOver=true,hostStack=never,externalIPCIDRs={192.0.2.0/24,2001:db8::/64}",
+        "dnsResolvers={kube-system/kube-dns,169.254.20.10},dnsGrace=5m",
         "extraVolumes[0].name=more,extraVolumes[0].configMap.name=more",
         "extraVolumeMounts[0].name=more,extraVolumeMounts[0].mountPath=/more",
         "commonLabels.team=net,metrics.alerts.enabled=true,updateStrategy.type=OnDelete",
@@ -104,6 +105,11 @@ fn values_reach_their_objects() {
     let agent = &pod["containers"][0];
     for (list, item) in [
         (&agent["args"], json!("--take-over")),
+        (
+            &agent["args"],
+            json!("--dns-resolvers=kube-system/kube-dns,169.254.20.10"),
+        ),
+        (&agent["args"], json!("--dns-grace=5m")),
         (&agent["args"], json!("--flow-history=false")),
         (&agent["args"], json!("--host-stack=never")),
         (

@@ -9,7 +9,7 @@ use super::{
 };
 
 /// Just enough for the API server to store the objects.
-const DEFINITION: &str = "
+pub const DEFINITION: &str = "
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -141,6 +141,7 @@ impl Fixture<'_> {
             {"action": "Accept", "to": [{"domainNames": ["example.com"]}]},
             {"action": "Accept", "to": [{"pods": {"podSelector": role("server")}}]},
             {"action": "Deny", "to": [{"networks": ["0.0.0.0/0", "::/0"]}]},
+            {"action": "Deny", "to": [{"domainNames": ["example.org"]}]},
         ]);
         let subject = json!({"pods": {"podSelector": role("friend")}});
         let spec = json!({"tier": "Admin", "priority": 1, "subject": subject, "egress": egress});
@@ -153,7 +154,11 @@ impl Fixture<'_> {
             let events = api.get(&format!(
                 "/api/v1/namespaces/default/events?fieldSelector={query}"
             ));
-            events.is_ok_and(|events| events.contains("does not support domainNames"))
+            events.is_ok_and(|events| events.contains("domainNames need an Accept rule"))
+        });
+        wait_until("the missing resolver to be named", || {
+            let mut statuses = lab.nodes().iter().map(|node| node.fairlead(&["status"]));
+            statuses.any(|it| it.contains("no Service of --dns-resolvers (kube-system/kube-dns)"))
         });
         lab.delete(DEFINITION);
         wait_until_open(lab, friend, bystander);

@@ -68,7 +68,7 @@ impl KernelState {
         });
         let mut blank = list.clone();
         for step in &mut blank.steps {
-            if let Peers::In(set) | Peers::Unknown(set) = &mut step.peers {
+            if let Peers::In(set) | Peers::Unknown(set) | Peers::Names(set) = &mut step.peers {
                 *set = SetId(0);
             }
         }

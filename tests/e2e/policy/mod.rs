@@ -17,6 +17,8 @@ use std::net::SocketAddr;
 use fairlead_lab::{Host, Lab, Outcome, POD_PORT, Pod};
 use serde_json::{Value, json};
 
+pub use self::api::DEFINITION;
+
 fn network_policy(name: &str, spec: Value) -> Value {
     let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
     json!({
@@ -54,7 +56,7 @@ fn friends_only() -> Value {
     )
 }
 
-fn pod_as(lab: &Lab, node: usize, name: &str, role: &str) -> Pod {
+pub fn pod_as(lab: &Lab, node: usize, name: &str, role: &str) -> Pod {
     let pod = lab.node(node).pod(name);
     lab.apply_object(&pod.object(json!({"role": role})));
     pod

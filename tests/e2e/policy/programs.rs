@@ -187,7 +187,7 @@ impl<'a> Checker<'a> {
     fn check_reason(&self, found: &PolicyVerdict, expected: &Verdict, question: Question) {
         let reason = self.tables.reason(found).expect("a reason");
         let is_right = match &reason {
-            Reason::Rule(id) | Reason::UnknownPeer(id) => {
+            Reason::Rule(id) | Reason::UnknownPeer(id) | Reason::DomainName(id, _) => {
                 expected
                     .rules
                     .contains(&format!("{}[{}]", id.policy.key.name, id.index))

@@ -9,7 +9,7 @@ use crate::node::{Party, SERVICE_PORT, TUNNEL_PORT};
 use crate::packet::ETHERNET;
 
 pub const TCP: u8 = 6;
-const UDP: u8 = 17;
+pub const UDP: u8 = 17;
 const SCTP: u8 = 132;
 pub const SYN: u8 = 0x02;
 pub const ACK: u8 = 0x10;
@@ -61,7 +61,7 @@ impl Ends {
         .concat()
     }
 
-    fn udp(self, payload: &[u8]) -> Vec<u8> {
+    pub fn udp(self, payload: &[u8]) -> Vec<u8> {
         let length = (8 + payload.len() as u16).to_be_bytes();
         [&self.ports()[..], &length, &[1, 1], payload].concat()
     }
@@ -81,12 +81,22 @@ impl Ends {
     }
 
     fn fragment(self, protocol: u8, payload: &[u8], is_first: bool) -> Vec<u8> {
+        self.fragment_at(protocol, payload, if is_first { 0 } else { 24 }, is_first)
+    }
+
+    pub fn fragment_at(self, protocol: u8, payload: &[u8], offset: u16, has_more: bool) -> Vec<u8> {
         if self.ipv6 {
-            let header = [protocol, 0, 0, if is_first { 1 } else { 24 }, 0, 0, 0, 7];
-            return self.frame(44, &[&header, payload].concat());
+            let [high, low] = (offset | u16::from(has_more)).to_be_bytes();
+            return self.frame(
+                44,
+                &[&[protocol, 0, high, low, 0, 0, 0, 7], payload].concat(),
+            );
         }
-        let mut frame = self.frame(protocol, payload);
-        frame[ETHERNET + 6..][..2].copy_from_slice(if is_first { &[0x20, 0] } else { &[0, 3] });
+        let (mut frame, field) = (
+            self.frame(protocol, payload),
+            offset >> 3 | u16::from(has_more) << 13,
+        );
+        frame[ETHERNET + 6..][..2].copy_from_slice(&field.to_be_bytes());
         frame
     }
 

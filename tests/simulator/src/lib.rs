@@ -2,6 +2,7 @@
 //!
 //! [`check`] takes arbitrary bytes, from a seeded test here or from the fuzzer in `fuzz/`.
 
+pub mod answers;
 mod arrays;
 mod frames;
 mod node;

@@ -1,10 +1,10 @@
 //! [`Tables`] in ordinary memory. Only the flow tables fill up.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::AtomicU32;
 
 use bytemuck::{Pod, bytes_of, cast_slice_mut, from_bytes_mut};
-use fairlead_abi::{Event, Tick, V4, V6};
+use fairlead_abi::{DnsKey, DnsValue, Event, IfIndex, Tick, V4, V6};
 use fairlead_datapath::flow_table::{FlowStore, FlowTable};
 use fairlead_datapath::{Insert, Table, TableId, Tables};
 
@@ -18,6 +18,9 @@ pub struct Memory {
     /// The elements of other arrays, each made when it is first used.
     elements: BTreeMap<(u8, u32), Array<AtomicU32>>,
     flows: [Arrays<AtomicU32>; 2],
+    /// The pods that have a table.
+    pub dns: HashMap<IfIndex, HashMap<DnsKey, DnsValue>>,
+    pub now: Tick,
     random: u32,
 }
 
@@ -27,6 +30,8 @@ impl Memory {
             tables: BTreeMap::new(),
             elements: BTreeMap::new(),
             flows: [Arrays::new::<V4>(48, 64, 32), Arrays::new::<V6>(48, 64, 32)],
+            dns: HashMap::new(),
+            now: Tick(1000),
             random: 0,
         }
     }
@@ -112,8 +117,22 @@ impl Tables for Memory {
         self.entries(table.id()).remove(bytes_of(key));
     }
 
+    fn get_dns(&mut self, pod: &IfIndex, key: &DnsKey) -> Option<&mut DnsValue> {
+        self.dns.get_mut(pod)?.get_mut(key)
+    }
+
+    fn insert_dns(&mut self, pod: &IfIndex, key: &DnsKey, value: &DnsValue, how: Insert) -> bool {
+        let table = self.dns.get_mut(pod);
+        let table = table.filter(|it| how == Insert::OrReplace || !it.contains_key(key));
+        table.map(|it| it.insert(*key, *value)).is_some()
+    }
+
+    fn remove_dns(&mut self, pod: &IfIndex, key: &DnsKey) {
+        self.dns.get_mut(pod).map(|table| table.remove(key));
+    }
+
     fn now(&mut self) -> Tick {
-        Tick(1000)
+        self.now
     }
 
     /// The same numbers in every run, so that an input always does the same.

@@ -20,6 +20,7 @@ mod kube_proxy;
 mod load;
 mod memory;
 mod mock_api;
+mod names;
 mod per_packet;
 mod pods;
 mod policy;
@@ -90,6 +91,11 @@ const GROUPS: &[Group] = &[
         name: "policy",
         about: "Network policy: its cost for traffic, and in a large cluster",
         measure: policy::measure,
+    },
+    Group {
+        name: "names",
+        about: "Policy by domain name: DNS round trips and new connections",
+        measure: names::measure,
     },
     Group {
         name: "history",

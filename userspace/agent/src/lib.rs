@@ -5,6 +5,7 @@ mod answer;
 mod config;
 pub mod debug;
 mod disk;
+mod dns;
 pub mod doctor;
 mod driver;
 pub mod health;

@@ -76,6 +76,8 @@ pub enum Source {
 #[serde(rename_all = "camelCase")]
 pub enum Destination {
     Service(ObjectName),
+    /// A domain name.
+    Name(String),
     Pod(ObjectName),
     Address(IpAddr),
 }

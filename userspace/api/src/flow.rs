@@ -48,6 +48,9 @@ pub struct FlowEndpoint {
     /// It is that node's own address in its pod range, from which it sends through the tunnel.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub gateway: bool,
+    /// The entry of `domainNames` that admitted the connection, or the name that `explain` was given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
 }
 
 impl FlowEndpoint {

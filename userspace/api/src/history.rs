@@ -37,6 +37,9 @@ pub struct Peer {
     /// The node whose own address that is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
+    /// For an outside address, the entry of `domainNames` that admitted the connections.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     /// The address is in the cluster's ranges, but no object was seen to have it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub unnamed: bool,
@@ -49,6 +52,13 @@ pub struct Peer {
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(name) = &self.name {
+            let address = Self {
+                name: None,
+                ..self.clone()
+            };
+            return write!(f, "{name} ({address})");
+        }
         match (&self.namespace, &self.workload, &self.node, self.address) {
             (Some(namespace), Some(workload), ..) => write!(f, "{namespace}/{workload}"),
             (_, _, Some(node), _) => write!(f, "node/{node}"),

@@ -47,6 +47,7 @@ pub fn entries(maps: &Maps, name: &str) -> Result<Entries> {
             .map(|&it| total(it.label(), maps.drops(it)))
             .collect(),
         TableId::Accepted => return Ok(walk(maps.table(ACCEPTED), |_| json!(true))),
+        TableId::DnsTables => dns_tables(maps)?,
         TableId::FlowsV4 => return Ok(flows(&maps.flows_v4)),
         TableId::FlowsV6 => return Ok(flows(&maps.flows_v6)),
         id => return Ok(walk_by_id(maps, id)),
@@ -69,6 +70,23 @@ macro_rules! walk_by_id {
 }
 
 with_maps!(walk_by_id);
+
+/// An entry for each address of each pod.
+fn dns_tables(maps: &Maps) -> Result<Vec<Result<Entry>>> {
+    let mut entries = Vec::new();
+    for pod in maps.dns_tables.entries() {
+        let device = pod?.0;
+        let addresses = maps.dns().open(device)?.map(|it| it.addresses());
+        for (address, names) in addresses.transpose()?.into_iter().flatten() {
+            let name = |it: LearnedName| json!({"name": it.name().0, "until": it.until().0});
+            entries.push(Ok(Entry {
+                key: json!({"device": device.0, "address": address}),
+                value: names.into_iter().map(name).collect(),
+            }));
+        }
+    }
+    Ok(entries)
+}
 
 /// An entry for each direction of each flow.
 fn flows<const N: usize>(table: &FlowTable<N>) -> Entries {
@@ -141,6 +159,11 @@ show! {
     Peer => |it| json!({
         "since": revision(it.since), "until": revision(it.until), "origin": it.origin.0,
     }),
+    WireName => |it| json!(String::from_utf8_lossy(&Vec::from_iter(it.labels()).join(&b'.'))),
+    NameIds => |it| json!({"exact": it.exact.0, "wildcard": it.wildcard.0}),
+    ResolverFlags => |it| flags!(ResolverFlags, it),
+    DnsSettings => |it| json!({"grace": it.grace, "lastName": it.last_name.0}),
+    MapId => |it| json!(it.0),
     AffinityKey => |it| json!({
         "servicePort": service_port(it.service_port), "client": it.client.ip(),
     }),
@@ -322,7 +345,7 @@ fn half<const N: usize>(flow: &Flow<N>, direction: Direction) -> Value {
         "status": flags!(StatusFlags, flow.status.flags),
         "exit": label(Exit::NAMES, this.path.exit), "device": this.device.0,
         "nextHopId": this.path.next_hop.0, "twinSide": label(Side::NAMES, other.path.side),
-        "lastSeen": flow.last_seen.0, "generation": this.generation.0,
+        "lastSeen": flow.last_seen.0, "generation": this.generation.0, "name": flow.name.0,
     })
 }
 

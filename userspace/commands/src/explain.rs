@@ -173,7 +173,10 @@ fn endpoint(endpoint: &FlowEndpoint) -> String {
         (Some(pod), None) => format!("{endpoint} (pod {pod})"),
         (None, Some(node)) if endpoint.gateway => format!("{endpoint} (node {node})"),
         (None, Some(node)) => format!("{endpoint} (on {node})"),
-        (None, None) => endpoint.to_string(),
+        (None, None) => match &endpoint.name {
+            Some(name) => format!("{endpoint} ({name})"),
+            None => endpoint.to_string(),
+        },
     }
 }
 

@@ -87,7 +87,10 @@ pub fn print(event: &FlowEvent, out: &mut Output) -> Result<()> {
 fn ends(connection: &Connection, wide: bool) -> [String; 3] {
     let named =
         |endpoint: &FlowEndpoint, kind: &str, name: &Option<String>| match (name, endpoint.port) {
-            (None, _) => endpoint.to_string(),
+            (None, _) => match &endpoint.name {
+                Some(name) => format!("{name}({endpoint})"),
+                None => endpoint.to_string(),
+            },
             (Some(name), _) if wide => format!("{kind}/{name}({endpoint})"),
             (Some(name), Some(port)) => format!("{kind}/{name}:{port}"),
             (Some(name), None) => format!("{kind}/{name}"),

@@ -28,7 +28,7 @@ pub struct ExplainArguments {
     /// pod/NS/NAME, node, or an address
     #[arg(long, value_name = "SRC", value_parser = source)]
     from: Source,
-    /// svc/NS/NAME, pod/NS/NAME or an address, with a port; [ADDRESS]:PORT for IPv6
+    /// svc/NS/NAME, pod/NS/NAME, a domain name or an address, with a port; [ADDRESS]:PORT for IPv6
     #[arg(long, value_name = "DST:PORT", value_parser = destination)]
     to: (Destination, u16),
     #[arg(long, default_value = "tcp", ignore_case = true)]
@@ -90,9 +90,13 @@ fn source(text: &str) -> Result<Source, &'static str> {
 fn destination(text: &str) -> Result<(Destination, u16), &'static str> {
     let named = || {
         let (target, port) = text.rsplit_once(':')?;
-        let target = match object(target)? {
-            ("svc" | "service", name) => Destination::Service(name),
-            ("pod", name) => Destination::Pod(name),
+        // A last label of digits is more likely a mistyped address.
+        let top = target.trim_end_matches('.').rsplit('.').next()?;
+        let is_name = !target.contains(['/', ':', '[']) && top.contains(char::is_alphabetic);
+        let target = match object(target) {
+            Some(("svc" | "service", name)) => Destination::Service(name),
+            Some(("pod", name)) => Destination::Pod(name),
+            _ if is_name => Destination::Name(target.into()),
             _ => return None,
         };
         Some((target, port.parse().ok()?))
@@ -102,7 +106,7 @@ fn destination(text: &str) -> Result<(Destination, u16), &'static str> {
         .ok()
         .map(|it: SocketAddr| (Destination::Address(it.ip()), it.port()));
     (address.or_else(named).filter(|&(_, port)| port != 0)).ok_or(
-        "give svc/NS/NAME:PORT, pod/NS/NAME:PORT, ADDRESS:PORT or [IPV6]:PORT, with a port from 1 to 65535",
+        "give svc/NS/NAME:PORT, pod/NS/NAME:PORT, DOMAIN:PORT, ADDRESS:PORT or [IPV6]:PORT, with a port from 1 to 65535",
     )
 }
 
@@ -174,7 +178,13 @@ mod tests {
 
     #[test]
     fn only_whole_destinations_are_taken() {
-        for good in ["svc/a/b:80", "pod/a/b:1", "192.0.2.1:80", "[fd::1]:65535"] {
+        for good in [
+            "svc/a/b:80",
+            "pod/a/b:1",
+            "192.0.2.1:80",
+            "a.io.:443",
+            "[fd::1]:65535",
+        ] {
             assert!(destination(good).is_ok(), "{good}");
         }
         for bad in [
@@ -184,6 +194,7 @@ mod tests {
             "ns/a/b:80",
             "pod/a/b:0",
             "fd::1:80",
+            "192.0.2.300:80",
             "192.0.2.1",
             "",
         ] {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use fairlead_model::address::Family;
 use fairlead_model::network::PodDetection;
 use fairlead_model::objects::Node;
+use fairlead_model::policy::DnsConfig;
 use fairlead_model::services::{self, LocalNode};
 use ipnet::IpNet;
 
@@ -22,6 +23,7 @@ pub struct Config {
     pub pod_detection: PodDetection,
     /// What policy denies is reported and let through.
     pub audit: bool,
+    pub dns: DnsConfig,
     /// False if objects come from files.
     pub has_api_server: bool,
     pub sync_period: Duration,

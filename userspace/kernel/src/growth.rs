@@ -28,7 +28,7 @@ pub fn open_or_create(spec: &Spec, pin: Option<&Path>) -> io::Result<Map> {
     if let Some(pin) = pin.filter(|pin| pin.exists()) {
         return Map::open(pin);
     }
-    let map = Map::create_hash(spec.name, Layout::of(spec), FIRST_CAPACITY)?;
+    let map = Map::create(spec.name, Layout::of(spec), FIRST_CAPACITY, None)?;
     pin.map_or(Ok(()), |pin| bpf::pin(map.as_fd(), pin))?;
     Ok(map)
 }
@@ -64,7 +64,7 @@ impl Outer {
             .capacity()
             .saturating_mul(FACTOR)
             .min(limit(spec, full));
-        let larger = Map::create_hash(spec.name, Layout::of(spec), capacity).context(action)?;
+        let larger = Map::create(spec.name, Layout::of(spec), capacity, None).context(action)?;
         let mut walk = Walk::new(full.clone(), spec.name);
         while let Some((keys, values)) = walk.next_batch().transpose()? {
             larger.update_batch(keys, values).context(action)?;

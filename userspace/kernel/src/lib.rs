@@ -3,6 +3,7 @@
 mod bpf;
 pub mod cleanup;
 mod datapath;
+mod dns_tables;
 mod error;
 pub mod events;
 pub mod flows;
@@ -36,6 +37,7 @@ pub mod writer;
 pub mod xdp;
 
 pub use datapath::{Datapath, DatapathOptions};
+pub use dns_tables::{DnsTable, DnsTables};
 pub use error::{Error, Result};
 pub use flows::{FlowSizes, FlowTable};
 pub use generation::GenerationHandle;

@@ -65,13 +65,18 @@ impl Loader {
     }
 
     /// For programs that read the agent's maps in `directory`, and have small copies of the maps
-    /// that they write. They get their own settings too, and count nothing for the history.
+    /// that they write. They get their own settings and list of DNS tables too, and count nothing for the history.
     pub fn read_only(directory: &Path) -> Self {
         // An LRU sets 128 entries aside for each CPU, and evicts once it cannot.
         let room = 256 * aya::util::nr_cpus().unwrap_or(1) as u32;
         let mut loader = Self::new(FlowSizes::both(1), None);
         loader.is_owner = false;
-        let is_shared = |it: &&Spec| !matches!(it.id, TableId::Settings | TableId::HistoryEpoch);
+        let is_shared = |it: &&Spec| {
+            !matches!(
+                it.id,
+                TableId::Settings | TableId::HistoryEpoch | TableId::DnsTables
+            )
+        };
         for spec in PINNED_SPECS.iter().filter(is_shared) {
             if spec.writer == Writer::Agent {
                 for name in [spec.name].into_iter().chain(spec.outer) {
@@ -147,6 +152,7 @@ pub(crate) fn share_map(ebpf: &Ebpf, name: &str) -> io::Result<Map> {
             LoadedMap::Array(map)
             | LoadedMap::ArrayOfMaps(map)
             | LoadedMap::HashMap(map)
+            | LoadedMap::HashOfMaps(map)
             | LoadedMap::LpmTrie(map)
             | LoadedMap::LruHashMap(map)
             | LoadedMap::PerCpuArray(map)

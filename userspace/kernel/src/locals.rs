@@ -1,4 +1,4 @@
-//! The writer of the locals map and of its index by device, the pods map.
+//! The writer of the locals map and of what is kept by device: the pods map and the DNS tables.
 //!
 //! The node's addresses come from its network plan. A pod's entry has two parts with different
 //! sources: its device, and its policy.
@@ -10,6 +10,7 @@ use std::sync::Arc;
 use fairlead_abi::{Address, Local, LocalFlags, PodKey, Revision, RuleListId};
 use parking_lot::Mutex;
 
+use crate::dns_tables::DnsTables;
 use crate::error::Result;
 use crate::table::Table;
 use crate::writer::diff::WriteStats;
@@ -28,7 +29,8 @@ const POLICY_FLAGS: LocalFlags = LocalFlags(
     LocalFlags::AUDIT.0
         | LocalFlags::KEEPS_SOURCE.0
         | LocalFlags::PROTECTED.0
-        | LocalFlags::NO_DETOUR.0,
+        | LocalFlags::NO_DETOUR.0
+        | LocalFlags::DOMAIN_NAMES.0,
 );
 
 impl Binding {
@@ -64,14 +66,20 @@ impl Binding {
 pub struct LocalsWriter {
     locals: Table<Address, Local>,
     by_device: Table<PodKey, Address>,
+    dns: DnsTables,
     bindings: Arc<Mutex<HashMap<IpAddr, Binding>>>,
 }
 
 impl LocalsWriter {
-    pub(crate) fn new(locals: Table<Address, Local>, by_device: Table<PodKey, Address>) -> Self {
+    pub(crate) fn new(
+        locals: Table<Address, Local>,
+        by_device: Table<PodKey, Address>,
+        dns: DnsTables,
+    ) -> Self {
         Self {
             locals,
             by_device,
+            dns,
             bindings: Arc::default(),
         }
     }
@@ -90,11 +98,24 @@ impl LocalsWriter {
             .or(kept)
             .unwrap_or(Binding::CLOSED)
             .apply_to(wiring);
+        if let Some(gone) = old.filter(|old| old.device != new.device) {
+            self.dns.set(gone.device, None)?;
+        }
+        let has_table = self.ensure_dns_table(new);
         if old != Some(new) {
             self.locals.insert(&ip.into(), &new)?;
         }
         (self.by_device).ensure(&PodKey::new(new.device, ip.is_ipv4()), &ip.into())?;
-        Ok(old != Some(new))
+        has_table.map(|()| old != Some(new))
+    }
+
+    /// The table stays as long as the pod, so that replacing a policy forgets nothing. Without one,
+    /// the rules are in force and their names match nothing.
+    fn ensure_dns_table(&self, pod: Local) -> Result<()> {
+        match pod.flags.has(LocalFlags::DOMAIN_NAMES) {
+            true => self.dns.ensure(pod.device),
+            false => Ok(()),
+        }
     }
 
     /// Makes the entries that are not pods' equal to `desired`.
@@ -112,6 +133,7 @@ impl LocalsWriter {
         let mut bindings = self.bindings.lock();
         bindings.remove(&ip);
         if let Some(local) = self.locals.get(&ip.into())? {
+            self.dns.set(local.device, None)?;
             self.by_device
                 .remove(&PodKey::new(local.device, ip.is_ipv4()))?;
         }
@@ -122,13 +144,16 @@ impl LocalsWriter {
     pub fn bind(&self, ip: IpAddr, binding: Binding) -> Result<bool> {
         let mut bindings = self.bindings.lock();
         bindings.insert(ip, binding);
-        match self.locals.get(&ip.into())? {
-            Some(old) if old.flags.has(LocalFlags::POD) && Binding::of(old) != binding => self
-                .locals
-                .insert(&ip.into(), &binding.apply_to(old))
-                .map(|()| true),
-            _ => Ok(false),
+        let old = self.locals.get(&ip.into())?;
+        let Some(old) = old.filter(|old| old.flags.has(LocalFlags::POD)) else {
+            return Ok(false);
+        };
+        let new = binding.apply_to(old);
+        let has_table = self.ensure_dns_table(new);
+        if new != old {
+            self.locals.insert(&ip.into(), &new)?;
         }
+        has_table.map(|()| new != old)
     }
 
     pub fn is_bound(&self, ip: IpAddr, binding: Binding) -> Result<bool> {

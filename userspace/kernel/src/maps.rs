@@ -10,6 +10,7 @@ use fairlead_abi::prerouting::ProbeKey;
 use fairlead_abi::*;
 
 use crate::bpf::{Layout, Map};
+use crate::dns_tables::DnsTables;
 use crate::error::{Context, Result};
 use crate::flows::{FlowSizes, FlowTable, Migration};
 use crate::generation::GenerationHandle;
@@ -51,6 +52,7 @@ macro_rules! define_maps {
                     locals_writer: LocalsWriter::new(
                         opened.get(registry::LOCALS),
                         opened.get(registry::PODS),
+                        DnsTables(opened.get(registry::DNS_TABLES)),
                     ),
                     opened: Arc::new(opened),
                 }
@@ -126,6 +128,10 @@ impl Maps {
     /// Any pinned map.
     pub fn table<K: Pod, V: Pod>(&self, map: registry::Table<K, V>) -> Table<K, V> {
         self.opened.get(map)
+    }
+
+    pub fn dns(&self) -> DnsTables {
+        DnsTables(self.dns_tables.clone())
     }
 
     pub(crate) fn all(&self) -> &[Arc<RawTable>] {

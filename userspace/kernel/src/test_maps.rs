@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use aya::maps::MapData;
 use fairlead_abi::maps::{Kind, PINNED_SPECS, TableId};
 
-use crate::bpf::Map;
+use crate::bpf::{Layout, Map};
 use crate::maps::Maps;
 use crate::table::{Counting, RawTable};
 
@@ -20,6 +20,11 @@ pub fn maps(capacities: &[(TableId, u32)]) -> Maps {
             None if spec.id == TableId::Generation => spec.size.entries(0),
             capacity => capacity.map_or(256, |&(_, capacity)| capacity),
         };
+        if spec.kind == Kind::HashOfMaps {
+            let inner = Map::create("inner", Layout::DNS_TABLE, 1, None).unwrap();
+            let map = Map::create(spec.name, Layout::of(spec), capacity, Some(&inner));
+            return RawTable::new(spec, map.unwrap(), None);
+        }
         let no_preallocation = matches!(spec.kind, Kind::Hash | Kind::LpmTrie);
         let definition = aya_obj::Map::new_from_params(
             spec.kind.number(),

@@ -35,6 +35,7 @@ pub enum Need {
     Kubernetes,
     /// A container runtime, Helm, and programs for the pods.
     Kubelets,
+    CoreDns,
     /// Chromium, for the page that `flows` draws.
     Browser,
     /// QEMU and a kernel for it.
@@ -96,7 +97,7 @@ impl Need {
             Self::Network => NETWORK,
             Self::Peers => PEERS,
             Self::Browser => BROWSER,
-            Self::Linters | Self::Kubernetes | Self::Kubelets | Self::Vm(_) => &[],
+            Self::Linters | Self::Kubernetes | Self::Kubelets | Self::CoreDns | Self::Vm(_) => &[],
         }
     }
 
@@ -106,6 +107,7 @@ impl Need {
             Self::Linters => rust::ensure_linters(),
             Self::CppCompiler | Self::Network | Self::Peers | Self::Browser => Ok(()),
             Self::Kubernetes => KUBERNETES.ensure(),
+            Self::CoreDns => COREDNS.ensure(),
             Self::Kubelets => {
                 ensure_containerd()?;
                 ensure_busybox()?;

@@ -202,6 +202,7 @@ impl<const N: usize, A: FlowArrays> FlowStore<N> for FlowTable<A> {
         }
         slot::set_next_hop::<N>(&words, direction, flow.half(direction).path.next_hop);
         slot::set_generation::<N>(&words, direction, flow.half(direction).generation);
+        slot::set_name(&words, flow);
         if last_seen != flow.last_seen {
             words.store(slot::LAST_SEEN, flow.last_seen.0);
         }

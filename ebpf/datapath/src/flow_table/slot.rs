@@ -9,7 +9,7 @@ use super::FlowArrays;
 use crate::words::{Words, words_of, words_of_mut};
 
 pub const STATUS: usize = offset_of!(Flow<V4>, status) / 4;
-/// The protocol and the flags.
+/// The protocol, the flags and the name.
 pub const KIND: usize = offset_of!(Flow<V4>, protocol) / 4;
 pub const LAST_SEEN: usize = offset_of!(Flow<V4>, last_seen) / 4;
 pub const PROTOCOL_STATE: usize = offset_of!(Flow<V4>, protocol_state) / 4;
@@ -96,7 +96,17 @@ pub fn set_generation<const N: usize>(slot: &impl Words, direction: Direction, n
     }
 }
 
-/// Call it after the two functions above. If the slot has gone to another flow meanwhile, that flow
+/// For a flow that a name has come to admit, or another name than before.
+#[inline(always)]
+pub fn set_name<const N: usize>(slot: &impl Words, flow: &Flow<N>) {
+    let (old, new) = (slot.load(KIND), words_of(flow)[KIND]);
+    let [[old_kind, _], [new_kind, name]] = cast::<_, [[u16; 2]; 2]>([old, new]);
+    if old != new && old_kind == new_kind && name != 0 {
+        slot.compare_exchange(KIND, old, new);
+    }
+}
+
+/// Call it after the functions above. If the slot has gone to another flow meanwhile, that flow
 /// may have our values, so it is made to work its own out again.
 #[inline(always)]
 pub fn undo_if_reused<const N: usize>(

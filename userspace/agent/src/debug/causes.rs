@@ -94,6 +94,10 @@ pub const fn of(reason: DropReason) -> (&'static str, &'static str) {
             "network policy does not let the server take this connection",
             "allow this source and the pod's own port in an ingress rule for the server",
         ),
+        DropReason::DnsOutOfOrder => (
+            "a TCP segment of a DNS answer came before an earlier one, and cannot be read yet",
+            "none if it is rare, since the resolver sends it again. Otherwise look for loss on the way from the resolver",
+        ),
         DropReason::Detour => (
             "a connection from inside the cluster would meet its frontend only after leaving its node, where policy cannot follow it",
             "connect to the ClusterIP or an address in the Node's status, list pods in the EndpointSlice, \

@@ -95,6 +95,7 @@ fn read<const N: usize>(
             translated: flow.reply().tuple.reversed().widen(),
             frontend: None,
             is_balanced: flow.flags.has(FlowFlags::SERVICE),
+            name: flow.name,
         };
         seen.frontend = frontend(maps, &seen)?;
         batch.push(Entry {

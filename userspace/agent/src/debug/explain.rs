@@ -20,8 +20,15 @@ use crate::options::Mode;
 
 impl Debugger {
     pub async fn explain(&self, request: &ExplainRequest) -> Result<Explanation> {
-        let connection = self.resolve(request).await?;
-        let result = self.tracer.trace(self.bpffs.clone(), connection).await?;
+        let (connection, resolved) = self.resolve(request).await?;
+        let assumed = resolved
+            .as_ref()
+            .map(|it| it.ids.clone())
+            .unwrap_or_default();
+        let result = self
+            .tracer
+            .trace(self.bpffs.clone(), connection, assumed)
+            .await?;
         let balancing = result.traces.iter().find_map(Trace::frontend_event);
         let mut wanted = NameQuery::default();
         wanted
@@ -32,7 +39,18 @@ impl Debugger {
         let names = self.names(wanted).await?;
 
         let source = names.endpoint(result.source, None);
-        let destination = names.endpoint_at(connection.destination);
+        let admitted_by = result
+            .traces
+            .iter()
+            .flat_map(Trace::events)
+            .find_map(|it| names.domain(it.egress.name));
+        let destination = FlowEndpoint {
+            name: resolved
+                .as_ref()
+                .map(|it| it.name.to_string())
+                .or(admitted_by),
+            ..names.endpoint_at(connection.destination)
+        };
         if let Some(pod) = self.remote_pod(&source).filter(|_| !request.is_followed) {
             let node = source.node.as_deref().unwrap_or("its node");
             let passes_by = |trace: &Trace| matches!(trace.outcome, Outcome::Network { .. });
@@ -77,6 +95,7 @@ impl Debugger {
         }
 
         let mut notes = self.notes(&result, &destination, plan.as_ref());
+        notes.extend(self.domain_notes(connection, resolved.as_ref()).await?);
         if let (Some(pod), Some(node)) = (self.remote_pod(&source), &source.node)
             && !request.is_followed
             && balancing.is_some_and(|it| it.frontend.scope != Scope::EXTERNAL_IP)

@@ -4,6 +4,7 @@
 pub mod causes;
 mod conntrack;
 mod debugger;
+mod domains;
 mod explain;
 mod labels;
 mod monitor;

@@ -113,6 +113,7 @@ fn seen(event: &Event) -> ObservedFlow {
         frontend: (event.flags.has(EventFlags::FRONTEND) && !is_reply(event))
             .then_some(event.frontend),
         is_balanced: has_flow && event.flow_flags.has(FlowFlags::SERVICE),
+        name: event.egress.name,
     }
 }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use fairlead_abi::{
-    Addr, Address, FrontendKey, Origin, PolicyVerdict, Port, Protocol, RuleAction, RuleListId,
-    Scope, Tuple, V4, V6,
+    Addr, Address, FrontendKey, NameId, Origin, PolicyVerdict, Port, Protocol, RuleAction,
+    RuleListId, Scope, Tuple, V4, V6,
 };
 use fairlead_api::{Connection, FlowEndpoint, PolicyDecision};
 use fairlead_model::objects::{Direction, Name, Node, ObjectKey};
@@ -23,6 +23,7 @@ pub struct NameQuery {
     pub addresses: HashSet<IpAddr>,
     pub frontends: HashSet<FrontendKey>,
     verdicts: HashSet<(RuleListId, Origin)>,
+    domains: HashSet<NameId>,
 }
 
 impl NameQuery {
@@ -40,6 +41,7 @@ pub struct Names {
     pods: HashMap<IpAddr, ObjectKey>,
     services: HashMap<FrontendKey, ObjectKey>,
     reasons: HashMap<(RuleListId, Origin), Reason>,
+    domains: HashMap<NameId, String>,
     nodes: Nodes,
 }
 
@@ -85,6 +87,7 @@ impl Debugger {
             addresses,
             frontends,
             verdicts,
+            domains,
         } = wanted;
         let from_tables = self.queries.policy_tables(move |tables| {
             let reason = |(list, origin)| {
@@ -95,7 +98,11 @@ impl Debugger {
                 };
                 Some(((list, origin), tables.reason(&verdict)?))
             };
-            verdicts.into_iter().filter_map(reason).collect()
+            let domain = |id| Some((id, tables.names().name(id)?.to_string()));
+            (
+                verdicts.into_iter().filter_map(reason).collect(),
+                domains.into_iter().filter_map(domain).collect(),
+            )
         });
         let from_core = self.queries.core(move |core| {
             let pod = |ip| {
@@ -111,11 +118,13 @@ impl Debugger {
             let owners = frontends.into_iter().filter_map(owner).collect();
             (pods, owners, Vec::from_iter(core.store().nodes().cloned()))
         });
-        let (reasons, (pods, services, nodes)) = tokio::try_join!(from_tables, from_core)?;
+        let ((reasons, domains), (pods, services, nodes)) =
+            tokio::try_join!(from_tables, from_core)?;
         Ok(Names {
             pods,
             services,
             reasons,
+            domains,
             nodes: Nodes::of(&nodes),
         })
     }
@@ -129,7 +138,12 @@ impl Names {
             pod: self.pods.get(&address).map(ToString::to_string),
             node: self.nodes.node_at(address).map(ToString::to_string),
             gateway: self.nodes.gateways.contains(&address),
+            name: None,
         }
+    }
+
+    pub fn domain(&self, id: NameId) -> Option<String> {
+        self.domains.get(&id).cloned()
     }
 
     pub fn endpoint_at(&self, address: SocketAddr) -> FlowEndpoint {
@@ -162,7 +176,10 @@ impl Names {
         Connection {
             protocol: protocol_label(seen.protocol),
             source: endpoint(arrived.source, arrived.source_port),
-            destination: endpoint(arrived.destination, arrived.destination_port),
+            destination: FlowEndpoint {
+                name: self.domain(seen.name),
+                ..endpoint(arrived.destination, arrived.destination_port)
+            },
             service: (seen.frontends().find_map(|it| self.service(&it))).map(ToString::to_string),
             backend,
             snat: (translated.source != arrived.source).then(|| translated.source.ip()),
@@ -189,6 +206,7 @@ pub struct ObservedFlow {
     pub frontend: Option<FrontendKey>,
     /// The translated destination is a backend.
     pub is_balanced: bool,
+    pub name: NameId,
 }
 
 impl ObservedFlow {
@@ -196,6 +214,7 @@ impl ObservedFlow {
         wanted.tuple(&self.arrived);
         wanted.tuple(&self.translated);
         wanted.frontends.extend(self.frontends());
+        wanted.domains.insert(self.name);
     }
 
     /// Its frontend or, since a flow does not record that, those that it may have matched.
@@ -236,7 +255,7 @@ pub fn candidate_frontends(
 
 pub fn decision(direction: Direction, allowed: bool, reason: Option<&Reason>) -> PolicyDecision {
     let (policies, rule) = match reason {
-        Some(Reason::Rule(rule) | Reason::UnknownPeer(rule)) => {
+        Some(Reason::Rule(rule) | Reason::UnknownPeer(rule) | Reason::DomainName(rule, _)) => {
             let name = format!("{}[{}]", rule.direction, rule.index);
             (std::slice::from_ref(&rule.policy), Some(name))
         }

@@ -9,17 +9,26 @@ use fairlead_kernel::tracer::{Connection, Encapsulation};
 use fairlead_model::objects::ObjectKey;
 
 use super::debugger::Debugger;
+use super::domains::Resolved;
 use super::names::NameQuery;
 use crate::options::Mode;
 
 impl Debugger {
-    pub(super) async fn resolve(&self, request: &ExplainRequest) -> Result<Connection> {
+    pub(super) async fn resolve(
+        &self,
+        request: &ExplainRequest,
+    ) -> Result<(Connection, Option<Resolved>)> {
         let sources = match &request.from {
             Source::Node => None,
             Source::Pod(name) => Some(self.pod_addresses(name).await?),
             Source::Address(ip) => Some(vec![ip.to_canonical()]),
         };
+        let mut resolved = None;
         let destinations = match &request.to {
+            Destination::Name(name) => resolved
+                .insert(self.resolve_name(name).await?)
+                .addresses
+                .clone(),
             Destination::Service(name) => self.cluster_ips(name).await?,
             Destination::Pod(name) => self.pod_addresses(name).await?,
             Destination::Address(ip) => vec![ip.to_canonical()],
@@ -40,7 +49,7 @@ impl Debugger {
                 String::from_iter(from)
             )
         })?;
-        Ok(Connection {
+        let connection = Connection {
             source,
             destination: SocketAddr::new(to, request.port),
             protocol: match request.protocol {
@@ -52,12 +61,13 @@ impl Debugger {
                 node: it.node,
                 backend: it.backend,
             }),
-        })
+        };
+        Ok((connection, resolved))
     }
 
     /// The node whose programs the connection meets first: its client's, or else its destination's.
     pub async fn locate(&self, request: &ExplainRequest) -> Result<Option<String>> {
-        let connection = self.resolve(request).await?;
+        let (connection, _) = self.resolve(request).await?;
         let names = self.names(NameQuery::default()).await?;
         let mut ends = connection
             .source

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use fairlead_abi::NameId;
 use fairlead_kernel::objects::PROGRAMS;
 use fairlead_kernel::tracer::{Connection, TraceResult, Tracer};
 use tokio::sync::Mutex;
@@ -17,7 +18,12 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct TracerCache(Arc<Mutex<Option<(Tracer, Instant)>>>);
 
 impl TracerCache {
-    pub async fn trace(&self, bpffs: PathBuf, connection: Connection) -> Result<TraceResult> {
+    pub async fn trace(
+        &self,
+        bpffs: PathBuf,
+        connection: Connection,
+        names: Vec<NameId>,
+    ) -> Result<TraceResult> {
         // Other questions wait here, where they hold no thread.
         let mut slot = self.0.clone().lock_owned().await;
         let result = tokio::task::spawn_blocking(move || {
@@ -25,7 +31,7 @@ impl TracerCache {
                 Some((tracer, _)) => tracer,
                 None => Tracer::load(PROGRAMS, &bpffs)?,
             };
-            let result = tracer.trace(connection);
+            let result = tracer.trace(connection, &names);
             *slot = Some((tracer, Instant::now()));
             result
         });

@@ -1,22 +1,31 @@
 //! `fairlead policy test`: recorded connections under the present policies, and under changed ones.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use fairlead_abi::{DropReason, HistoryFlags, Protocol};
 use fairlead_api::{Admission, Manifest, PolicyChange, Record};
+use fairlead_kernel::Maps;
 use fairlead_model::address::Family;
-use fairlead_model::objects::{Direction, Kind, NamedPort, Node, Object, PodAttributes};
+use fairlead_model::objects::{
+    Direction, DomainName, Kind, NamedPort, Node, Object, PodAttributes,
+};
 use fairlead_model::policy::{DryRun, Party, PolicyQuery, Prediction};
+use futures::{StreamExt, stream};
 
 use super::naming::Entry;
 use super::table::End;
+use crate::dns;
 use crate::queries::Queries;
 use crate::source::files::decode_object;
 
 /// For a row without its addresses, so many are tried.
 const MAX_SAMPLES: usize = 1024;
+const RESOLVING_TIME: Duration = Duration::from_secs(5);
 
 pub fn decode(manifests: &[Manifest]) -> Result<Vec<Object>> {
     let objects = manifests.iter().filter_map(|Manifest { origin, object }| {
@@ -67,6 +76,49 @@ pub async fn warnings(objects: &[Object], queries: &Queries) -> Result<Vec<Strin
     warnings.await
 }
 
+pub type NamesByAddress = HashMap<IpAddr, Vec<DomainName>>;
+
+/// A pod without a rule with names leaves records without any. So the rules' names are resolved
+/// now, and matched by address. Also returns warnings.
+pub async fn resolve_names(
+    model: &DryRun,
+    entries: &[Entry],
+    maps: &Maps,
+) -> Result<(NamesByAddress, Vec<String>)> {
+    let (mut found, mut warnings) = (NamesByAddress::new(), Vec::new());
+    let names = Vec::from_iter(model.domain_names().into_iter().cloned());
+    let goes_outside = |it: &Entry| {
+        matches!(*it.key.ends[1], End::Outside(_)) && it.key.ends[0].namespace().is_some()
+    };
+    if names.is_empty() || !entries.iter().any(goes_outside) {
+        return Ok((found, warnings));
+    }
+    warnings.push(
+        "an address recorded without a name matches only the exact names that have it now, so a rule with domainNames may admit more than is shown".into(),
+    );
+    let resolvers = &dns::resolvers(maps)?;
+    let exact = names.into_iter().filter(|it| !it.is_wildcard);
+    let answers =
+        stream::iter(exact).map(|name| async move { (dns::resolve(resolvers, &name).await, name) });
+    let mut answers = pin!(
+        answers
+            .buffer_unordered(8)
+            .take_until(tokio::time::sleep(RESOLVING_TIME))
+    );
+    while let Some((answer, name)) = answers.next().await {
+        match answer {
+            Ok((ips, _)) => ips
+                .into_iter()
+                .for_each(|ip| found.entry(ip).or_default().push(name.clone())),
+            Err(error) => warnings.push(format!("{error:#}")),
+        }
+    }
+    if answers.is_stopped() {
+        warnings.push("there was no time to resolve every name".into());
+    }
+    Ok((found, warnings))
+}
+
 /// The node whose records they are.
 pub struct OwnNode(pub Arc<Node>);
 
@@ -83,10 +135,9 @@ impl OwnNode {
     pub fn changes(
         &self,
         [mut before, mut after]: [DryRun; 2],
-        objects: Vec<Object>,
+        names: &NamesByAddress,
         entries: &[Entry],
     ) -> Vec<(Record, PolicyChange)> {
-        objects.into_iter().for_each(|object| after.apply(object));
         let met_policy = |entry: &&Entry| {
             let reason = DropReason::from_number(entry.key.path.drop_reason);
             matches!(
@@ -97,7 +148,7 @@ impl OwnNode {
         let mut samples = before.block_bounds();
         samples.extend(after.block_bounds());
         let change = |entry: &Entry| {
-            let mut change_at = |ips| self.change([&mut before, &mut after], entry, ips);
+            let mut change_at = |ips| self.change([&mut before, &mut after], entry, ips, names);
             let ips = entry.row.addresses;
             let change = match ips.iter().position(IpAddr::is_unspecified) {
                 None => change_at(ips),
@@ -132,8 +183,9 @@ impl OwnNode {
         models: [&mut DryRun; 2],
         entry: &Entry,
         ips: [IpAddr; 2],
+        names: &NamesByAddress,
     ) -> Option<PolicyChange> {
-        let [old, new] = models.map(|model| self.verdicts(model, entry, ips));
+        let [old, new] = models.map(|model| self.verdicts(model, entry, ips, names));
         let worst = |all: &[(Admission, _)]| all.iter().map(|it| it.0).max();
         let (before, after) = (worst(&old)?, worst(&new)?);
         // The end that now decides or, if neither denies, the one that no longer does.
@@ -158,6 +210,7 @@ impl OwnNode {
         model: &mut DryRun,
         entry: &Entry,
         ips: [IpAddr; 2],
+        names: &NamesByAddress,
     ) -> Vec<(Admission, (Direction, Prediction))> {
         let path = &entry.key.path;
         let mut query = PolicyQuery {
@@ -166,6 +219,9 @@ impl OwnNode {
             protocol: Protocol(path.protocol),
             port: path.port,
         };
+        let recorded = path.name.as_deref().and_then(|it| it.parse().ok());
+        let resolved = names.get(&ips[1]).into_iter().flatten().cloned();
+        query.server.names = recorded.into_iter().chain(resolved).collect();
         let egress = model.predict(Direction::Egress, &query);
         let mut clients = vec![query.client.clone()];
         if entry.leaves_with_snat(|ip| self.has_pod(ip)) {
@@ -175,7 +231,7 @@ impl OwnNode {
                 .gateways()
                 .chain(self.0.primary_ip(Family::of(ips[0])));
             let own = own.filter(|ip| ip.is_ipv6() == ips[0].is_ipv6());
-            clients = Vec::from_iter(own.map(|ip| Party { ip, pod: None }));
+            clients = Vec::from_iter(own.map(|ip| Party::new(ip, None)));
         }
         let is_exempt = entry.has(HistoryFlags::FROM_NODE) && self.has_pod(ips[1]);
         let ingress = clients.into_iter().filter_map(|client| {
@@ -205,7 +261,7 @@ fn party(end: &End, ip: IpAddr) -> Party {
         ..
     } = end
     else {
-        return Party { ip, pod: None };
+        return Party::new(ip, None);
     };
     let port = |(name, protocol, number): &(String, u8, u16)| NamedPort {
         name: name.as_str().into(),
@@ -221,8 +277,5 @@ fn party(end: &End, ip: IpAddr) -> Party {
             .collect(),
         ports: ports.iter().map(port).collect(),
     };
-    Party {
-        ip,
-        pod: Some(pod.intern()),
-    }
+    Party::new(ip, Some(pod.intern()))
 }

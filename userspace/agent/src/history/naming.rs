@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use fairlead_abi::{DropReason, FrontendKey, HistoryFlags, HistoryKey, Port, Protocol};
+use fairlead_abi::{DropReason, FrontendKey, HistoryFlags, HistoryKey, NameId, Port, Protocol};
 use fairlead_api::{Peer, Record};
 use fairlead_model::address::Family;
 use fairlead_model::objects::{Name, ObjectKey};
@@ -50,6 +50,7 @@ pub fn workload_of(pod: &NamedPod) -> End {
 pub struct Names {
     ends: HashMap<IpAddr, (Arc<End>, Option<Name>)>,
     services: HashMap<FrontendKey, Arc<str>>,
+    domains: HashMap<NameId, Arc<str>>,
     /// The count of released addresses when they were looked up.
     pub released: u64,
 }
@@ -67,12 +68,24 @@ impl Names {
     pub async fn look_up(
         queries: &Queries,
         node: &str,
-        keys: &[HistoryKey],
+        keys: &[(HistoryKey, NameId)],
         released: u64,
     ) -> Result<Self> {
-        let addresses = keys.iter().flat_map(|it| [it.client.ip(), it.server.ip()]);
+        let addresses = keys
+            .iter()
+            .flat_map(|(it, _)| [it.client.ip(), it.server.ip()]);
         let addresses = Vec::from_iter(HashSet::<IpAddr>::from_iter(addresses));
-        let wanted = HashSet::<FrontendKey>::from_iter(keys.iter().flat_map(frontends));
+        let wanted = HashSet::<FrontendKey>::from_iter(keys.iter().flat_map(|it| frontends(&it.0)));
+        let ids =
+            HashSet::<_>::from_iter(keys.iter().map(|it| it.1).filter(|&id| id != NameId::NONE));
+        let mut domains = HashMap::new();
+        if !ids.is_empty() {
+            let named = queries.policy_tables(move |tables| {
+                let domain = |id| Some((id, tables.names().name(id)?.to_string().into()));
+                ids.into_iter().filter_map(domain).collect()
+            });
+            domains = named.await?;
+        }
         let mut pods = HashMap::new();
         // A few at a time, since the driver waits meanwhile.
         for batch in addresses.chunks(1024).map(<[_]>::to_vec) {
@@ -121,11 +134,12 @@ impl Names {
             services: (services.into_iter())
                 .map(|(frontend, key)| (frontend, format!("{}/{}", key.namespace, key.name).into()))
                 .collect(),
+            domains,
             released,
         })
     }
 
-    pub fn row(&self, key: &HistoryKey, time: Time, connections: u32) -> (Key, Row) {
+    pub fn row(&self, key: &HistoryKey, name: NameId, time: Time, connections: u32) -> (Key, Row) {
         let addresses = [key.client.ip(), key.server.ip()];
         let unknown = |ip| (Arc::new(End::Outside(ip)), None);
         let [client, mut server] =
@@ -144,6 +158,7 @@ impl Names {
             flags: key.flags.0,
             is_ipv6: addresses[0].is_ipv6(),
             is_hairpin: key.client == key.server,
+            name: self.domains.get(&name).cloned(),
         };
         let row = Row {
             addresses,
@@ -186,10 +201,13 @@ impl Entry {
             &self.key.path,
             DropReason::from_number(self.key.path.drop_reason),
         );
-        let [source, destination] = [0, 1].map(|at| Peer {
+        let [source, mut destination] = [0, 1].map(|at| Peer {
             pods: self.row.pods[at].iter().map(ToString::to_string).collect(),
             ..peer(&self.key.ends[at])
         });
+        if matches!(*self.key.ends[1], End::Outside(_)) {
+            destination.name = path.name.as_deref().map(Into::into);
+        }
         Record {
             source,
             destination,

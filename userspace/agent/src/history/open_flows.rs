@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use bytemuck::Zeroable;
-use fairlead_abi::{Event, EventFlags, Flow, FlowState, HistoryKey, Side, Tick, Timeouts};
+use fairlead_abi::{Event, EventFlags, Flow, FlowState, HistoryKey, NameId, Side, Tick, Timeouts};
 use fairlead_kernel::{FlowTable, Maps, Result, flows};
 
 /// As many as the programs count between two drains.
@@ -11,7 +11,7 @@ const MAX_KEYS: usize = 1 << 14;
 
 #[derive(Default)]
 pub struct OpenFlows {
-    pub counts: HashMap<HistoryKey, u32>,
+    pub counts: HashMap<(HistoryKey, NameId), u32>,
     pub left_out: u64,
 }
 
@@ -39,6 +39,7 @@ impl OpenFlows {
             if !is_open || !key.describe(&opening(&flow)) {
                 continue;
             }
+            let key = (key, flow.name);
             match self.counts.len() < MAX_KEYS || self.counts.contains_key(&key) {
                 true => *self.counts.entry(key).or_default() += 1,
                 false => self.left_out += 1,

@@ -127,7 +127,7 @@ impl Recorder {
         let is_ready = this.health.report().ready;
         let maps = this.maps.clone();
         let counted = spawn_blocking(move || end_epoch(&maps)).await??;
-        let keys = Vec::from_iter(counted.iter().map(|it| it.1));
+        let keys = Vec::from_iter(counted.iter().map(|it| (it.1, it.2.name)));
         let names = Names::look_up(&this.queries, &this.node, &keys, state.released[0]).await?;
         if is_periodic && is_ready {
             state.released = [state.released[1], names.released];
@@ -137,7 +137,12 @@ impl Recorder {
             let (mut waiting, mut settled) = (Vec::new(), Vec::new());
             for (map, counted, count) in &counted {
                 let age = tick.since(count.last_seen);
-                let (key, row) = names.row(counted, now.saturating_sub(age), count.connections);
+                let (key, row) = names.row(
+                    counted,
+                    count.name,
+                    now.saturating_sub(age),
+                    count.connections,
+                );
                 let is_unnamed = |end: &Arc<End>| matches!(**end, End::Cluster(_));
                 let may_get_a_name =
                     key.path.service.is_none() || counted.server != counted.frontend;
@@ -182,8 +187,8 @@ impl Recorder {
         let keys = Vec::from_iter(open.counts.keys().copied());
         let names = Names::look_up(&self.0.queries, &self.0.node, &keys, u64::MAX).await?;
         let mut open_counts = BTreeMap::<Key, u64>::new();
-        for (counted, &count) in &open.counts {
-            let (key, row) = names.row(counted, now, 0);
+        for (&(ref counted, name), &count) in &open.counts {
+            let (key, row) = names.row(counted, name, now, 0);
             if !counted.is_nodes_own() || key.ends[1].namespace().is_some() {
                 table.add(key.clone(), &row);
                 *open_counts.entry(key).or_default() += u64::from(count);
@@ -268,8 +273,15 @@ impl Recorder {
         }
         let ((entries, coverage), node) = (self.entries(request).await?, self.own_node().await?);
         let models = (self.0.queries).core(|core| [(); 2].map(|()| core.policies().dry_run()));
-        let models = models.await?;
-        let changes = spawn_blocking(move || node.changes(models, objects, &entries)).await?;
+        let mut models = models.await?;
+        objects
+            .into_iter()
+            .for_each(|object| models[1].apply(object));
+        let (names, warnings) = dry_run::resolve_names(&models[1], &entries, &self.0.maps).await?;
+        for message in warnings {
+            answer.send(Response::Warning { message }).await?;
+        }
+        let changes = spawn_blocking(move || node.changes(models, &names, &entries)).await?;
         for (record, change) in changes {
             let record = Box::new(record);
             answer.send(Response::Change { record, change }).await?;

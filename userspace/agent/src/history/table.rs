@@ -69,6 +69,8 @@ pub struct Path {
     pub is_ipv6: bool,
     /// A pod has connected to itself.
     pub is_hairpin: bool,
+    /// The entry of `domainNames` that admitted them.
+    pub name: Option<Arc<str>>,
 }
 
 /// The client comes first in each pair.
@@ -100,7 +102,12 @@ impl Row {
     /// In memory or in the file, whichever is more.
     fn bytes(&self, key: &Key) -> usize {
         let service = key.path.service.as_ref().map(|it| &it.0);
-        let names = self.pods.iter().flatten().chain(service);
+        let names = self
+            .pods
+            .iter()
+            .flatten()
+            .chain(service)
+            .chain(&key.path.name);
         320 + 20 * self.connections.steps() + names.map(|it| 48 + it.len()).sum::<usize>()
     }
 }

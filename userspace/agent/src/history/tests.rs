@@ -25,6 +25,7 @@ fn add(table: &mut Table, ends: [End; 2], port: u16, time: Time) {
         flags: 1,
         is_ipv6: false,
         is_hairpin: false,
+        name: None,
     };
     let mut connections = Series::default();
     connections.add(time, 1);
@@ -187,7 +188,9 @@ fn a_row_without_its_addresses_breaks_if_any_address_would() {
         });
         let objects = Vec::from_iter(crate::source::files::decode_object(&policy).unwrap());
         let node = super::dry_run::OwnNode(Arc::default());
-        node.changes([model.dry_run(), model.dry_run()], objects, &entries)
+        let mut after = model.dry_run();
+        objects.into_iter().for_each(|it| after.apply(it));
+        node.changes([model.dry_run(), after], &Default::default(), &entries)
     };
     assert_eq!(changes(&[]), []);
     assert!(

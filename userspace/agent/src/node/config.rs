@@ -32,6 +32,7 @@ pub fn core(options: &Options) -> fairlead_core::Config {
         service_cidrs: options.service_cidrs.clone(),
         pod_detection: options.detect_local.clone(),
         audit: options.policy_mode == PolicyMode::Audit,
+        dns: options.dns.clone(),
         has_api_server: options.manifests.is_none(),
         sync_period: options.sync_period,
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueEnum};
 use fairlead_model::objects::{Algorithm, Forwarding, Keyword};
+use fairlead_model::policy::Resolver;
 use ipnet::IpNet;
 
 use super::choices::{HostStack, LogFormat, Mode, PolicyMode, Routing, TcAttach, Xdp};
@@ -90,6 +91,14 @@ pub(super) struct Given {
     /// What happens to traffic that network policy denies
     #[arg(long, default_value = "enforce", help_heading = "Data path")]
     pub policy_mode: PolicyMode,
+    /// The Services, as NAMESPACE/NAME, and the addresses whose DNS answers teach `domainNames`
+    #[arg(long, value_name = "LIST", default_value = "kube-system/kube-dns",
+        value_parser = values::resolvers, help_heading = "Data path")]
+    pub dns_resolvers: Vec<List<Resolver>>,
+    /// How long past its TTL an address admits new connections
+    #[arg(long, value_name = "DURATION", default_value = "120s",
+        value_parser = values::duration, help_heading = "Data path")]
+    pub dns_grace: Duration,
     /// How the TC programs are attached
     #[arg(long, default_value = "auto", help_heading = "Data path")]
     pub tc_attach: TcAttach,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use fairlead_model::network::PodDetection;
 use fairlead_model::objects::Forwarding;
+use fairlead_model::policy::DnsConfig;
 use ipnet::IpNet;
 
 use super::choices::{LogFormat, Mode};
@@ -65,6 +66,7 @@ impl Flags {
             xdp: given.xdp,
             host_stack: given.host_stack,
             policy_mode: given.policy_mode,
+            dns: dns(&given)?,
             tc_attach: given.tc_attach,
             vxlan_port: given.vxlan_port,
             mtu: given.mtu,
@@ -186,4 +188,18 @@ fn listen(given: Option<Listen>, ip: IpAddr, port: u16) -> Option<SocketAddr> {
         Listen::Off => None,
         Listen::At(ip, given_port) => Some(SocketAddr::new(ip, given_port.unwrap_or(port))),
     }
+}
+
+fn dns(given: &Given) -> Result<DnsConfig> {
+    // A Service has two addresses, and new entries are written before old ones are removed.
+    let most = fairlead_abi::maps::RESOLVERS.spec().size.declared() / 4;
+    let resolvers = given.dns_resolvers.concat();
+    anyhow::ensure!(
+        resolvers.len() <= most,
+        "--dns-resolvers takes at most {most} entries"
+    );
+    Ok(DnsConfig {
+        resolvers,
+        grace: given.dns_grace,
+    })
 }

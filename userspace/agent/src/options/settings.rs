@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use fairlead_model::network::PodDetection;
 use fairlead_model::objects::{Algorithm, Forwarding};
+use fairlead_model::policy::DnsConfig;
 use ipnet::IpNet;
 
 use super::choices::{HostStack, LogFormat, Mode, PolicyMode, Routing, TcAttach, Xdp};
@@ -32,6 +33,7 @@ pub struct Options {
     pub xdp: Xdp,
     pub host_stack: HostStack,
     pub policy_mode: PolicyMode,
+    pub dns: DnsConfig,
     pub tc_attach: TcAttach,
     pub vxlan_port: u16,
     /// The MTU of new pods. None derives it from the node's devices.

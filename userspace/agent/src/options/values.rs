@@ -4,6 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use fairlead_model::address::{parse_cidr, parse_ip};
+use fairlead_model::objects::ObjectKey;
+use fairlead_model::policy::Resolver;
 use ipnet::IpNet;
 use jiff::SignedDuration;
 
@@ -27,6 +29,23 @@ pub fn cidrs(text: &str) -> Result<Vec<IpNet>, String> {
 
 pub fn address(text: &str) -> Result<IpAddr, String> {
     parse_ip(text.trim()).ok_or_else(|| format!("{text:?} is not an IP address"))
+}
+
+pub fn resolvers(text: &str) -> Result<Vec<Resolver>, String> {
+    let is_label = |text: &str| {
+        let is_allowed = |it: u8| it.is_ascii_lowercase() || it.is_ascii_digit() || it == b'-';
+        !text.is_empty() && text.bytes().all(is_allowed)
+    };
+    let resolver = |text: &str| match (parse_ip(text), text.split_once('/')) {
+        (Some(ip), _) => Ok(Resolver::Address(ip)),
+        (_, Some((namespace, name))) if is_label(namespace) && is_label(name) => {
+            Ok(Resolver::Service(ObjectKey::new(namespace, name)))
+        }
+        _ => Err(format!(
+            "{text:?} is neither a Service's NAMESPACE/NAME nor an address without a port"
+        )),
+    };
+    entries(text).map(resolver).collect()
 }
 
 /// A duration as Go writes it.

@@ -1,6 +1,7 @@
 //! `flows`, `policy test` and `policy suggest`, from the records of any number of nodes.
 
 mod collected;
+mod domains;
 mod files;
 mod flows;
 mod html;

@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::collected::{History, Period};
+use super::domains;
 use super::merge::merge;
 use super::selectors::{Labels, Workloads};
 use crate::output::{Format, Output, ignore_closed_pipe, note};
@@ -99,9 +100,9 @@ struct Block {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-struct Port {
-    port: u16,
-    protocol: String,
+pub(super) struct Port {
+    pub port: u16,
+    pub protocol: String,
 }
 
 #[derive(Serialize)]
@@ -111,6 +112,13 @@ struct Rule {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     to: Vec<RulePeer>,
     ports: BTreeSet<Port>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Suggested {
+    Namespaced(NetworkPolicy),
+    Cluster(serde_json::Value),
 }
 
 #[derive(Serialize)]
@@ -147,6 +155,7 @@ struct Subject {
     name: String,
     ingress: Admitted,
     egress: Admitted,
+    domains: BTreeMap<String, BTreeSet<Port>>,
 }
 
 struct Suggestion<'a> {
@@ -157,7 +166,7 @@ struct Suggestion<'a> {
     warnings: BTreeSet<String>,
 }
 
-pub fn suggest(history: &History, namespace: &str) -> (Vec<NetworkPolicy>, BTreeSet<String>) {
+pub fn suggest(history: &History, namespace: &str) -> (Vec<Suggested>, BTreeSet<String>) {
     let mut suggestion = Suggestion {
         namespace,
         workloads: Workloads::default(),
@@ -222,6 +231,11 @@ impl Suggestion<'_> {
         let Some((port, peer)) = self.port(record).zip(self.peer(&record.destination)) else {
             return;
         };
+        if let Some(name) = &record.destination.name {
+            let domains = &mut self.subject(&record.source).domains;
+            domains.entry(name.clone()).or_default().insert(port);
+            return;
+        }
         let is_link_local =
             matches!(record.destination.address, Some(IpAddr::V4(ip)) if ip.is_link_local());
         let is_clusters =
@@ -322,7 +336,7 @@ impl Suggestion<'_> {
         })
     }
 
-    fn finish(mut self) -> (Vec<NetworkPolicy>, BTreeSet<String>) {
+    fn finish(mut self) -> (Vec<Suggested>, BTreeSet<String>) {
         if !self
             .resolvers
             .values()
@@ -341,7 +355,7 @@ impl Suggestion<'_> {
             .into_iter()
             .chain(std::mem::take(&mut self.subjects));
         let mut names = BTreeSet::new();
-        let policies = Vec::from_iter(subjects.map(|(pod_selector, subject)| {
+        let policies = Vec::from_iter(subjects.flat_map(|(pod_selector, subject)| {
             let short = subject.name.rsplit('/').next().unwrap_or_default();
             let is_plain = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit();
             let short = format!("recorded-{:.200}", short.replace(|it| !is_plain(it), "-"));
@@ -350,6 +364,13 @@ impl Suggestion<'_> {
                 .into_iter()
                 .chain(numbered)
                 .find(|it| names.insert(it.clone()));
+            let name = name.unwrap_or_default();
+            let by_name = domains::policy(
+                self.namespace,
+                &name,
+                &pod_selector.match_labels,
+                subject.domains,
+            );
             let ingress = self
                 .rules(&subject.name, subject.ingress)
                 .map(|(ports, from)| Rule {
@@ -364,11 +385,11 @@ impl Suggestion<'_> {
                     to,
                     ports,
                 });
-            NetworkPolicy {
+            let policy = NetworkPolicy {
                 api_version: "networking.k8s.io/v1",
                 kind: "NetworkPolicy",
                 metadata: Metadata {
-                    name: name.unwrap_or_default(),
+                    name,
                     namespace: self.namespace.into(),
                 },
                 spec: Spec {
@@ -377,7 +398,10 @@ impl Suggestion<'_> {
                     ingress: ingress.collect(),
                     egress: egress.collect(),
                 },
-            }
+            };
+            [Suggested::Namespaced(policy)]
+                .into_iter()
+                .chain(by_name.map(Suggested::Cluster))
         }));
         (policies, self.warnings)
     }

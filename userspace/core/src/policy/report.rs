@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::net::IpAddr;
 
+use fairlead_abi::LocalFlags;
 use fairlead_model::objects::{Kind, Namespace, ObjectKey, Policy};
+use fairlead_model::policy::Resolvers;
 use fairlead_model::policy::{
     MAX_NAMESPACE_PEERS, MAX_NAMESPACE_RULES, MAX_PAIRS, Policies, Reason,
 };
@@ -85,6 +87,22 @@ impl Reporter {
             policies: invalid.len() as u64,
             pods: self.failed.len() as u64,
         });
+    }
+
+    /// Without one, rules with names would admit nothing and nobody would know why.
+    pub fn resolvers(model: &Policies, resolvers: &Resolvers, out: &mut Outbox) {
+        let mut pods = (model.local_pods().values()).filter_map(|pod| pod.enforcement.as_ref());
+        let is_lacking = resolvers.current().resolvers.is_empty()
+            && pods.any(|it| it.flags.has(LocalFlags::DOMAIN_NAMES));
+        let problem = is_lacking.then(|| {
+            let listed = Vec::from_iter(resolvers.listed().iter().map(ToString::to_string));
+            format!(
+                "domainNames admit nothing, since no Service of --dns-resolvers ({}) has a ClusterIP: \
+                 name the cluster's DNS Service there",
+                listed.join(", ")
+            )
+        });
+        out.problem("dns-resolvers", problem);
     }
 
     fn report_failed_pods(

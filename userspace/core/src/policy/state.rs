@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use fairlead_model::objects::{Kind, Object};
-use fairlead_model::policy::{self, Policies};
+use fairlead_model::policy::{self, Policies, Resolvers};
 use fairlead_model::store::Delta;
 
 use super::report::Reporter;
@@ -20,6 +20,7 @@ pub struct PolicyState {
     pub schedule: Schedule,
     /// The addresses whose rules were not fully in force after the last write, and why.
     faults: BTreeMap<IpAddr, String>,
+    resolvers: Resolvers,
     reporter: Reporter,
 }
 
@@ -32,6 +33,7 @@ impl PolicyState {
             }),
             schedule: Schedule::new(config.sync_period),
             faults: BTreeMap::new(),
+            resolvers: Resolvers::new(config.dns.clone()),
             reporter: Reporter::new(config.node_name()),
         }
     }
@@ -43,6 +45,12 @@ impl PolicyState {
     }
 
     pub fn object_changed(&mut self, delta: &Delta, out: &mut Outbox) {
+        if delta.kind == Kind::Service
+            && (self.resolvers)
+                .service_changed(&delta.key, delta.both(Object::as_service).1.map(|it| &**it))
+        {
+            self.schedule.request(Pass::Update);
+        }
         if !delta.kind.is_for_policy() && delta.kind != Kind::Node {
             return;
         }
@@ -84,7 +92,10 @@ impl PolicyState {
             Some(Pass::Release) => MapWrite::Release,
             Some(Pass::Resync) => MapWrite::Resync,
             // The writer retries what failed with every update.
-            Some(_) => MapWrite::Update(self.model.take_changes()),
+            Some(_) => MapWrite::Update(policy::Changes {
+                dns: self.resolvers.take_change(),
+                ..self.model.take_changes()
+            }),
         };
         out.push(Change::WritePolicy(write));
     }
@@ -103,6 +114,7 @@ impl PolicyState {
                 let took = self.schedule.finish(now);
                 self.schedule.set_converged(faults.is_empty(), took, now);
                 self.reporter.written(&self.model, &faults, out);
+                Reporter::resolvers(&self.model, &self.resolvers, out);
                 return self.faults = faults;
             }
             (Ok(MapOutcome::Released), _) => {}

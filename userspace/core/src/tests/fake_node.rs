@@ -143,7 +143,7 @@ impl FakeNode {
             let mut list = list.as_deref()?.clone();
             let members = Vec::from_iter(list.sets().map(|set| &self.sets[&set]));
             for step in &mut list.steps {
-                if let Peers::In(set) | Peers::Unknown(set) = &mut step.peers {
+                if let Peers::In(set) | Peers::Unknown(set) | Peers::Names(set) = &mut step.peers {
                     *set = SetId(0);
                 }
             }

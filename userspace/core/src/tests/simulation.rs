@@ -27,6 +27,7 @@ pub fn full_mode() -> Config {
         cluster_cidrs: Vec::new(),
         service_cidrs: Vec::new(),
         pod_detection: PodDetection::ClusterRanges,
+        dns: Default::default(),
         audit: false,
         has_api_server: true,
         sync_period: Duration::from_secs(30),

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::{fmt, io};
 
 use fairlead_abi::maps::{Kind, Spec};
+use fairlead_abi::{DnsKey, DnsValue};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::syscall::{Command, address, address_mut, bpf, info, number, open_pin};
@@ -25,6 +26,12 @@ impl Layout {
         kind: 12,
         key_size: 4,
         value_size: 4,
+    };
+
+    pub const DNS_TABLE: Self = Self {
+        kind: Kind::LruHash.number(),
+        key_size: size_of::<DnsKey>(),
+        value_size: size_of::<DnsValue>(),
     };
 
     pub fn with_sizes(self, key_size: usize, value_size: usize) -> Self {
@@ -111,7 +118,13 @@ impl Map {
             let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
             Some(layout.value_size.next_multiple_of(8) * cpus)
         } else {
-            let plain = [Kind::Hash, Kind::Array, Kind::LruHash, Kind::LpmTrie];
+            let plain = [
+                Kind::Hash,
+                Kind::Array,
+                Kind::LruHash,
+                Kind::LpmTrie,
+                Kind::HashOfMaps,
+            ];
             (plain.iter().any(|&it| it.number() == kind)).then_some(layout.value_size)
         };
         Ok(Self {
@@ -124,7 +137,18 @@ impl Map {
         })
     }
 
-    pub fn create_hash(name: &str, layout: Layout, capacity: u32) -> io::Result<Self> {
+    pub fn with_id(id: u32) -> io::Result<Self> {
+        // SAFETY: there is no address, and the call returns a descriptor that nothing else owns.
+        Self::new(unsafe { OwnedFd::from_raw_fd(bpf(Command::MapWithId, &mut [id, 0, 0])?) })
+    }
+
+    /// For any kind of hash. One of maps holds maps like `inner`.
+    pub fn create(
+        name: &str,
+        layout: Layout,
+        capacity: u32,
+        inner: Option<&Self>,
+    ) -> io::Result<Self> {
         #[repr(C)]
         struct Attributes {
             /// The kind, both sizes, the capacity, the flags, an inner map and a NUMA node.
@@ -132,8 +156,14 @@ impl Map {
             name: [u8; 16],
         }
         let [key, value] = [layout.key_size, layout.value_size].map(|size| size as u32);
+        let flags = if layout.kind == Kind::LruHash.number() {
+            0
+        } else {
+            NO_PREALLOCATION
+        };
+        let inner = inner.map_or(0, |map| number(map.as_fd()));
         let mut attributes = Attributes {
-            numbers: [layout.kind, key, value, capacity, NO_PREALLOCATION, 0, 0],
+            numbers: [layout.kind, key, value, capacity, flags, inner, 0],
             name: [0; 16],
         };
         (attributes.name[..15].iter_mut().zip(name.bytes())).for_each(|(to, byte)| *to = byte);

@@ -16,6 +16,7 @@ pub enum Command {
     Pin = 6,
     Get = 7,
     TestRun = 10,
+    MapWithId = 14,
     Info = 15,
     LookupBatch = 24,
     UpdateBatch = 26,

@@ -1,9 +1,11 @@
-//! The writer of the policy maps: rules and peers.
+//! The writer of the policy maps: rules, peers and domain names.
 
+mod names;
 mod peers;
 mod rules;
 mod tables;
 #[cfg(test)]
 mod tests;
 
+pub use names::DomainNames;
 pub use tables::PolicyTables;

@@ -39,6 +39,7 @@ fn rule(step: &Step, sets: &PeerSets) -> Rule {
         flags: match step.peers {
             Peers::Anyone | Peers::In(_) => RuleFlags::NONE,
             Peers::Itself => RuleFlags::ONLY_SELF,
+            Peers::Names(_) => RuleFlags::DOMAIN_NAMES,
             Peers::Unknown(_) => RuleFlags::UNKNOWN_PODS,
         }
         .with(RuleFlags::AUDIT, step.then == StepAction::Audit),

@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
+use std::iter::once;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
@@ -13,6 +14,7 @@ use std::time::Instant;
 use fairlead_abi::{PolicyVerdict, Revision, Rule, RuleKey, RuleListId};
 use fairlead_model::policy::{Changes, Enforcement, Reason, RuleList, SetId};
 
+use super::names::DomainNames;
 use super::peers::{self, PeerSets};
 use super::rules;
 use crate::error::{Context, Result};
@@ -36,6 +38,7 @@ pub struct PolicyTables {
     /// The pods' lists at the last update. Each counts as a reference.
     referenced: Vec<RuleListId>,
     sets: PeerSets,
+    names: DomainNames,
     pods: BTreeMap<IpAddr, Pod>,
     revision: Revision,
 }
@@ -55,6 +58,7 @@ impl PolicyTables {
             lists,
             referenced: Vec::new(),
             sets: PeerSets::adopt(&maps.peers, named_sets)?,
+            names: DomainNames::adopt(maps)?,
             pods: BTreeMap::new(),
             revision: Revision(0),
         })
@@ -62,19 +66,27 @@ impl PolicyTables {
 
     /// Also retries whatever failed before. A pod whose rules do not fit is denied as far as
     /// needed, and listed in [`Self::faults`]. After an error, the agent must restart.
-    pub fn apply(&mut self, changes: Changes) -> Result<()> {
+    pub fn apply(&mut self, mut changes: Changes) -> Result<()> {
         self.revision.0 += 1;
         if self.revision == Revision::NEVER {
             let cause = io::Error::other("its revisions are used up, so restart the agent");
             return Err(cause).context(|| "update policy".into());
         }
         changes
-            .unused_sets
-            .into_iter()
-            .for_each(|set| self.sets.discard(set));
+            .dns
+            .map(|dns| self.names.configure(dns))
+            .transpose()?;
+        for set in changes.unused_sets {
+            self.sets.discard(set);
+            self.names.discard(set);
+        }
         for (set, entries) in changes.new_sets {
             self.sets.create(set, entries);
         }
+        for (set, names) in changes.new_names {
+            self.names.create(set, names);
+        }
+        changes.member_changes.extend(self.names.write());
         let touched = self.sets.write(&changes.member_changes, self.revision);
         for (ip, desired) in changes.pods {
             self.set_desired(ip, desired);
@@ -125,7 +137,7 @@ impl PolicyTables {
         pod.fault = pod
             .sets
             .iter()
-            .find_map(|&set| self.sets.fault(set))
+            .find_map(|&set| self.sets.fault(set).or(self.names.fault(set)))
             .cloned();
         let (ingress, egress) = match pod.binding {
             Some(old) if was_complete && pod.fault.is_none() => (old.ingress, old.egress),
@@ -151,7 +163,7 @@ impl PolicyTables {
             .bind(ip, binding)
             .unwrap_or_else(|error| {
                 pod.fault = Some(error.to_string());
-                false
+                true
             })
     }
 
@@ -174,6 +186,10 @@ impl PolicyTables {
             *fault = Some(error.to_string());
             RuleListId::CLOSED
         })
+    }
+
+    pub fn names(&self) -> &DomainNames {
+        &self.names
     }
 
     /// The addresses whose rules are not fully programmed, and why.
@@ -234,5 +250,17 @@ impl MapWriter for PolicyTables {
         Resync::new(&self.maps.generation)
             .restore_in_parts(&self.maps.peers, sets, peers, peers::is_same)
             .restore(&self.maps.rules, self.lists.ids(), Self::desired_rules)
+            .restore(&self.maps.domain_names, self.names.ids(), |it, id| {
+                it.names.desired(id)
+            })
+            .restore(&self.maps.dns_settings, once(()), |it, ()| {
+                it.names.desired_settings()
+            })
+            .prune(&self.maps.resolvers, |it, ip| {
+                it.names.resolvers().contains_key(ip)
+            })
+            .restore(&self.maps.resolvers, once(()), |it, ()| {
+                Vec::from_iter(it.names.resolvers().clone())
+            })
     }
 }

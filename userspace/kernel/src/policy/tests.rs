@@ -48,7 +48,7 @@ impl Node {
         // A new agent has not bound any pod yet.
         let (mut maps, entries) = (
             self.0.clone(),
-            LocalsWriter::new(self.0.locals.clone(), self.0.pods.clone()),
+            LocalsWriter::new(self.0.locals.clone(), self.0.pods.clone(), self.0.dns()),
         );
         maps.locals_writer = entries.clone();
         let tables = PolicyTables::adopt(&maps).unwrap();

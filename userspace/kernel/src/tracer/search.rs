@@ -5,11 +5,13 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use fairlead_abi::{
-    Action, AffinityKey, BackendKey, Choice, Event, EventFlags, Port, SettingsFlags,
+    Action, AffinityKey, BackendKey, Choice, Event, EventFlags, Learned, LearnedName, LocalFlags,
+    NameId, Port, SettingsFlags, Tick,
 };
 
 use super::trace::{Connection, Trace, TraceResult};
 use super::walk::{Instance, Walker};
+use crate::dns_tables::DnsTable;
 use crate::error::Result;
 use crate::events::EventSource;
 use crate::hooks::PinnedLinks;
@@ -50,8 +52,10 @@ impl Tracer {
         })
     }
 
-    /// Opens connections until the programs have picked every backend that they can.
-    pub fn trace(&mut self, connection: Connection) -> Result<TraceResult> {
+    /// Opens connections until the programs have picked every backend that they can. If there are
+    /// `names`, the client is taken to have just got the destination for those.
+    pub fn trace(&mut self, connection: Connection, names: &[NameId]) -> Result<TraceResult> {
+        self.lend_dns_table(connection, names)?;
         if self.last_port - SOURCE_PORTS.start() > PORTS_BETWEEN_CLEARS {
             self.own.flows_v4.clear()?;
             self.own.flows_v6.clear()?;
@@ -115,6 +119,24 @@ impl Tracer {
         result.traces.sort_by_key(Trace::backend);
         (result.traces.iter_mut()).try_for_each(|trace| walker.find_listener(trace))?;
         Ok(result)
+    }
+
+    fn lend_dns_table(&self, connection: Connection, names: &[NameId]) -> Result<()> {
+        let live = &self.instance.live;
+        let local = connection.source.map(|ip| live.locals.get(&ip.into()));
+        let local = local.transpose()?.flatten();
+        let Some(pod) = local.filter(|it| it.flags.has(LocalFlags::DOMAIN_NAMES)) else {
+            return Ok(());
+        };
+        if names.is_empty() {
+            return (self.own.dns()).set(pod.device, live.dns().open(pod.device)?.as_ref());
+        }
+        let (table, mut learned) = (DnsTable::create()?, Learned::default());
+        for (slot, &name) in learned.0.iter_mut().zip(names) {
+            *slot = LearnedName::new(name, Tick(u32::MAX));
+        }
+        table.insert(connection.destination.ip(), &learned)?;
+        self.own.dns().set(pod.device, Some(&table))
     }
 }
 

@@ -26,8 +26,8 @@ pub use node::{Node, ServiceCidr};
 pub use object::Object;
 pub use pod::{HostPort, HostPorts, NamedPort, Namespace, Pod, PodAttributes, PodUid, Profile};
 pub use policy::{
-    Block, Direction, Fault, PodSelector, Policy, PolicyAction, PolicyId, PolicyPeer, PolicyPort,
-    PolicyRule, PortName, PortRange, Tier,
+    Block, Direction, DomainName, Fault, PodSelector, Policy, PolicyAction, PolicyId, PolicyPeer,
+    PolicyPort, PolicyRule, PortName, PortRange, Tier,
 };
 pub use service::{NotProxied, Service, ServicePort, ServiceType, TrafficPolicy};
 pub use slice::{Endpoint, EndpointSlice, Hints, SlicePort};

@@ -153,7 +153,7 @@ impl Compiler<'_> {
                 PolicyPeer::Pods(selector) => (selector.clone(), None),
                 PolicyPeer::Anyone => (PodSelector::default(), None),
                 PolicyPeer::Block(block) => (PodSelector::default(), Some(block)),
-                PolicyPeer::Nodes(_) => continue,
+                PolicyPeer::Nodes(_) | PolicyPeer::DomainName(_) => continue,
             };
             let lookup = (selector, name.clone());
             for port in self.named_ports.ports(&lookup, self.address_index) {
@@ -186,6 +186,8 @@ fn add_peer(group: &mut PeerGroup, id: &RuleId, action: PolicyAction, peer: &Pol
     match peer {
         PolicyPeer::Anyone => group.anyone.get_or_insert_with(reason),
         PolicyPeer::Block(block) => group.blocks.entry(block.clone()).or_insert_with(reason),
+        PolicyPeer::DomainName(name) => (group.names.entry(name.clone()))
+            .or_insert_with(|| Reason::DomainName(id.clone(), name.clone())),
         PolicyPeer::Nodes(nodes) => group
             .terms
             .entry(Term::Nodes(nodes.clone()))

@@ -13,13 +13,25 @@ use super::list::{Enforcement, Peers, Reason, StepAction};
 use super::mismatch;
 use super::named_ports::NamedPorts;
 use super::policies::Policies;
-use crate::objects::{Direction, Object, PolicyPeer, Profile};
+use crate::objects::{Direction, DomainName, Object, PolicyPeer, Profile};
 
 /// One end of a connection. The pod need not exist any more.
 #[derive(Clone, Debug)]
 pub struct Party {
     pub ip: IpAddr,
     pub pod: Option<Profile>,
+    /// Names, or wildcards for a name, for which the client got this address.
+    pub names: Vec<DomainName>,
+}
+
+impl Party {
+    pub const fn new(ip: IpAddr, pod: Option<Profile>) -> Self {
+        Self {
+            ip,
+            pod,
+            names: Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -71,7 +83,7 @@ impl Policies {
     /// The end of a connection that has this address now.
     pub fn party(&self, ip: IpAddr) -> Party {
         let pod = self.address_index.owner(ip).pod.map(|(pod, _)| pod);
-        Party { ip, pod }
+        Party::new(ip, pod)
     }
 }
 
@@ -98,6 +110,18 @@ impl DryRun {
             .flatten()
             .flat_map(|range| [range.network(), after(range)]))
         .collect()
+    }
+
+    /// The domain names in rules.
+    pub fn domain_names(&self) -> BTreeSet<&DomainName> {
+        let rules = (self.model.policies()).flat_map(|policy| policy.egress.iter().flatten());
+        let names = rules
+            .flat_map(|rule| &rule.peers)
+            .filter_map(|peer| match peer {
+                PolicyPeer::DomainName(name) => Some(name),
+                _ => None,
+            });
+        names.collect()
     }
 
     fn forget_lists(&mut self) {
@@ -195,6 +219,10 @@ impl DryRun {
             Peers::Anyone => Some(0),
             Peers::Itself => (own.ip == peer.ip).then_some(0),
             Peers::In(set) => in_set(set),
+            Peers::Names(set) => {
+                let is_it = |name: &DomainName| peer.names.iter().any(|it| name.covers(it));
+                (self.model.sets.names(set)?.iter().position(is_it)).map(|it| it as u32)
+            }
             Peers::Unknown(set) => {
                 let is_unknown = in_set(set).is_none();
                 (is_unknown && self.model.address_index.node_of(peer.ip).is_some()).then_some(0)

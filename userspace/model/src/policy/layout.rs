@@ -7,7 +7,7 @@ use fairlead_abi::Protocol;
 
 use super::list::{Peers, Reason, RuleList, Step, StepAction};
 use super::sets::{Definition, Sets, Term};
-use crate::objects::{Block, PolicyId, PortRange};
+use crate::objects::{Block, DomainName, PolicyId, PortRange};
 
 /// Up to this many terms keep sets of their own, which other lists can share.
 const MAX_UNMERGED_TERMS: usize = 3;
@@ -22,6 +22,7 @@ pub struct PeerGroup {
     pub anyone: Option<Reason>,
     pub terms: BTreeMap<Term, Reason>,
     pub blocks: BTreeMap<Block, Reason>,
+    pub names: BTreeMap<DomainName, Reason>,
     pub unknown: Option<Reason>,
 }
 
@@ -135,6 +136,15 @@ impl<'a> Layout<'a> {
             let gateways = group.blocks.keys().cloned().map(Term::Gateways);
             let set = self.sets.id_of(Definition::Terms(gateways.collect()));
             self.push(ports, Peers::In(set), then, group.blocks.values().cloned());
+        }
+        if !group.names.is_empty() {
+            let set = (self.sets).id_of(Definition::Names(group.names.keys().cloned().collect()));
+            self.push(
+                ports,
+                Peers::Names(set),
+                then,
+                group.names.values().cloned(),
+            );
         }
         if let Some(reason) = &group.unknown {
             let known = self.sets.id_of(Definition::Terms(vec![Term::Known]));

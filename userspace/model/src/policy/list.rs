@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fairlead_abi::LocalFlags;
 
 use super::sets::SetId;
-use crate::objects::{Direction, Name, PolicyId, PortRange};
+use crate::objects::{Direction, DomainName, Name, PolicyId, PortRange};
 
 /// The first step that matches decides, or jumps.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -34,6 +34,8 @@ pub enum Peers {
     In(SetId),
     /// The addresses in pod ranges that are not in this set.
     Unknown(SetId),
+    /// The addresses that the pod has got for one of these domain names.
+    Names(SetId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +50,7 @@ pub enum StepAction {
 impl Peers {
     pub const fn set(self) -> Option<SetId> {
         match self {
-            Self::In(set) | Self::Unknown(set) => Some(set),
+            Self::In(set) | Self::Unknown(set) | Self::Names(set) => Some(set),
             Self::Anyone | Self::Itself => None,
         }
     }
@@ -81,6 +83,8 @@ pub struct RuleId {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Reason {
     Rule(RuleId),
+    /// The pod got the address for this name of that rule.
+    DomainName(RuleId, DomainName),
     /// This rule denies some pods, and it is not yet known whether the peer is one.
     UnknownPeer(RuleId),
     /// These NetworkPolicies select the pod, and none of their rules matched.
@@ -106,6 +110,7 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Rule(rule) => rule.fmt(f),
+            Self::DomainName(rule, name) => write!(f, "{rule}, for {name}"),
             Self::UnknownPeer(rule) => write!(f, "{rule}, as the peer is a pod not yet known"),
             Self::Isolated(policies) => {
                 let names = Vec::from_iter(policies.iter().map(|id| id.key.to_string()));
@@ -130,7 +135,7 @@ impl fmt::Display for Reason {
 pub struct Enforcement {
     pub ingress: Option<Arc<RuleList>>,
     pub egress: Option<Arc<RuleList>>,
-    /// The pod's `AUDIT`, `KEEPS_SOURCE`, `PROTECTED` and `NO_DETOUR`.
+    /// The pod's `AUDIT`, `KEEPS_SOURCE`, `PROTECTED`, `NO_DETOUR` and `DOMAIN_NAMES`.
     pub flags: LocalFlags,
 }
 

@@ -16,6 +16,7 @@ mod named_ports;
 mod policies;
 mod quota;
 mod released;
+mod resolvers;
 mod sets;
 #[cfg(test)]
 mod tests;
@@ -28,4 +29,5 @@ pub use locals::LocalPod;
 pub use policies::{Changes, Config, Policies};
 pub use quota::{MAX_NAMESPACE_PEERS, MAX_NAMESPACE_RULES};
 pub use released::{NamedPod, Released};
+pub use resolvers::{Dns, DnsConfig, Resolver, Resolvers};
 pub use sets::{Definition, MemberChange, SetId, Term};

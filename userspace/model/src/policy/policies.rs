@@ -11,16 +11,17 @@ use super::address_index::AddressIndex;
 use super::blocks::Membership;
 use super::compile::Compiler;
 use super::layout::Layout;
-use super::list::{Enforcement, Reason, StepAction};
+use super::list::{Enforcement, Peers, Reason, StepAction};
 use super::locals::{LocalPod, Locals};
 use super::mismatch;
 use super::named_ports::{Lookup, NamedPorts};
 use super::quota::{self, Usage};
 use super::released::{NamedPod, Released};
+use super::resolvers::Dns;
 use super::sets::{Definition, MemberChange, SetId, Sets};
 use crate::objects::{
-    Direction, Kind, Name, Namespace, Object, ObjectKey, PodAttributes, PodUid, Policy, PolicyId,
-    Profile, Tier,
+    Direction, DomainName, Kind, Name, Namespace, Object, ObjectKey, PodAttributes, PodUid, Policy,
+    PolicyId, Profile, Tier,
 };
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,6 +37,9 @@ pub struct Config {
 #[derive(Debug, Default)]
 pub struct Changes {
     pub new_sets: Vec<(SetId, Vec<(IpNet, Membership)>)>,
+    /// Those of `new_sets` that hold domain names, in the order of their `Membership`.
+    pub new_names: Vec<(SetId, Vec<DomainName>)>,
+    pub dns: Option<Dns>,
     pub member_changes: Vec<MemberChange>,
     /// None for an address that no pod holds any more.
     pub pods: BTreeMap<IpAddr, Option<Enforcement>>,
@@ -317,10 +321,12 @@ impl Policies {
             };
             compiler.compile(&selecting, &mut self.sets).map(Arc::new)
         });
+        let mut steps = egress.iter().flat_map(|list| &list.steps);
+        let has_names = steps.any(|step| matches!(step.peers, Peers::Names(_)));
         let enforcement = Enforcement {
             ingress,
             egress,
-            flags,
+            flags: flags.with(LocalFlags::DOMAIN_NAMES, has_names),
         };
         (enforcement, lookups)
     }
@@ -361,9 +367,9 @@ impl Policies {
         changes
             .member_changes
             .retain(|change| used.contains(&change.set));
-        let created = self.sets.take_created().into_iter();
-        changes
-            .new_sets
-            .extend(created.map(|set| (set, self.sets.entries(set, &self.address_index))));
+        for set in self.sets.take_created() {
+            (changes.new_sets).push((set, self.sets.entries(set, &self.address_index)));
+            (changes.new_names).extend(self.sets.names(set).map(|names| (set, names.to_vec())));
+        }
     }
 }

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use super::address_index::{AddressIndex, AddressOwner, remove_from};
 use super::blocks::{self, Membership};
 use crate::address::Family;
-use crate::objects::{Block, Label, NamedPort, Node, PodSelector, Selector};
+use crate::objects::{Block, DomainName, Label, NamedPort, Node, PodSelector, Selector};
 
 /// Never given out twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -45,6 +45,8 @@ pub enum Term {
 pub enum Definition {
     Terms(Vec<Term>),
     Blocks(Vec<Block>),
+    /// It has no addresses of its own.
+    Names(Vec<DomainName>),
 }
 
 /// What terms are indexed by: something that an address must have to match.
@@ -159,6 +161,13 @@ impl Sets {
         self.definitions.get(&id).map(|definition| &**definition)
     }
 
+    pub fn names(&self, id: SetId) -> Option<&[DomainName]> {
+        match self.definition(id)? {
+            Definition::Names(names) => Some(names),
+            _ => None,
+        }
+    }
+
     pub fn id_of(&mut self, definition: Definition) -> SetId {
         if let Some(&id) = self.ids.get(&definition) {
             return id;
@@ -201,7 +210,7 @@ impl Sets {
         let terms = match self.definition(id) {
             Some(Definition::Terms(terms)) => terms,
             Some(Definition::Blocks(blocks)) => return blocks::union(blocks),
-            None => return Vec::new(),
+            Some(Definition::Names(_)) | None => return Vec::new(),
         };
         let mut entries = Vec::new();
         for_each_member(terms, address_index, |ip, position| {
@@ -217,6 +226,7 @@ impl Sets {
         let position = match self.definition(id)? {
             Definition::Terms(terms) => terms.iter().position(|term| term.contains(ip, owner)),
             Definition::Blocks(blocks) => blocks.iter().position(|block| block.contains(ip)),
+            Definition::Names(_) => None,
         };
         position.map(|it| it as u32)
     }
@@ -231,6 +241,7 @@ impl Sets {
             Some(Definition::Terms(terms)) => {
                 for_each_member(terms, address_index, |_, _| size += 1)
             }
+            Some(Definition::Names(names)) => size = names.len(),
             _ => size = self.entries(id, address_index).len(),
         }
         self.sizes.insert(id, size);
@@ -312,6 +323,6 @@ fn for_each_member(
 fn terms(definition: &Definition) -> &[Term] {
     match definition {
         Definition::Terms(terms) => terms,
-        Definition::Blocks(_) => &[],
+        Definition::Blocks(_) | Definition::Names(_) => &[],
     }
 }

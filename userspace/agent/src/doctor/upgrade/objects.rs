@@ -76,6 +76,6 @@ fn gains_gateway(peer: &PolicyPeer, node: &Node) -> bool {
             let primary = node.primary_ip(Family::of(gateway));
             primary.is_some_and(|ip| block.contains(ip)) && !block.contains(gateway)
         }
-        PolicyPeer::Anyone | PolicyPeer::Pods(_) => false,
+        PolicyPeer::Anyone | PolicyPeer::Pods(_) | PolicyPeer::DomainName(_) => false,
     })
 }

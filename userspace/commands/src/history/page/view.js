@@ -1,6 +1,6 @@
 // Draws the flows. Names reach the page only as text nodes and attribute values.
 
-/** @typedef {{namespace?: string, workload?: string, address?: string, node?: string, pods?: string[]}} Peer */
+/** @typedef {{namespace?: string, workload?: string, address?: string, name?: string, node?: string, pods?: string[]}} Peer */
 /**
  * @typedef {{source: Peer, destination: Peer, port: ?number, protocol: string, verdict: string, reason: ?string,
  *   audited: boolean, services: string[], connections: number, open: number, lastSeen: string}} Flow
@@ -20,7 +20,7 @@ const data = JSON.parse(byId("data").textContent);
 function nameOf(peer) {
   if (peer.workload) return `${peer.namespace}/${peer.workload}`;
   if (peer.node) return `node/${peer.node}`;
-  return ["0.0.0.0", "::"].includes(peer.address) ? `${peer.address}/0` : peer.address;
+  return peer.name ?? (["0.0.0.0", "::"].includes(peer.address) ? `${peer.address}/0` : peer.address);
 }
 
 const endsOf = (/** @type {Flow} */ flow) => [flow.source, flow.destination];
@@ -77,7 +77,7 @@ function graph(flows) {
     }
     if (service && !peer.node) return { id: `svc/${service}`, title: service, subtitle: "Service", kind: "outside" };
     if (size > MAX_ADDRESSES) return { id, title: `${size} ${id}`, subtitle: "", kind: "outside" };
-    return { id: nameOf(peer), title: peer.node ?? nameOf(peer), subtitle: peer.node ? "node" : "address", kind: "outside" };
+    return { id: nameOf(peer), title: peer.node ?? nameOf(peer), subtitle: peer.node ? "node" : peer.name ? "domain name" : "address", kind: "outside" };
   };
   const [boxes, edges] = [new Map(), new Map()];
   for (const flow of flows) {

@@ -38,7 +38,7 @@ pub(super) fn read(kind: Kind, identity: Identity, spec: &Value) -> Policy {
     );
     let is_placed = tier.is_some() && priority.is_some() && subject.is_some();
     let [ingress, egress] = Direction::BOTH.map(|direction| {
-        let mut rules = rules(spec, direction, &mut faults);
+        let mut rules = rules(spec, direction, tier, &mut faults);
         if !is_placed {
             rules.iter_mut().for_each(deny_at_most);
         }
@@ -78,7 +78,12 @@ fn closed(rule: &Value) -> PolicyRule {
     closed
 }
 
-fn rules(spec: &Value, direction: Direction, faults: &mut Faults) -> Vec<PolicyRule> {
+fn rules(
+    spec: &Value,
+    direction: Direction,
+    tier: Option<Tier>,
+    faults: &mut Faults,
+) -> Vec<PolicyRule> {
     let field = format!("spec.{direction}");
     let rules = entries(&spec[direction.to_string()]);
     let Some(rules) = faults.check(&field, "it denies everything", rules) else {
@@ -90,29 +95,33 @@ fn rules(spec: &Value, direction: Direction, faults: &mut Faults) -> Vec<PolicyR
             PolicyAction::Accept => "it accepts nothing",
             _ => "it denies everything",
         };
-        let mut names_domains = false;
-        let rule = faults.check(
-            &field,
-            consequence,
-            rule(entry, direction, &mut names_domains),
-        );
+        let mut names = Vec::new();
+        let Some(mut rule) = faults.check(&field, consequence, rule(entry, direction, &mut names)) else {
+            return closed;
+        };
         let is_accept = closed.action == PolicyAction::Accept;
-        if names_domains {
-            let consequence = if is_accept {
-                "they match nothing; list networks instead"
-            } else {
-                consequence
-            };
-            let message =
-                format!("{field}: Fairlead does not support domainNames, so {consequence}");
+        let has_named_port = (rule.ports.iter()).any(|it| matches!(it, PolicyPort::Named(_)));
+        if !names.is_empty() && (!is_accept || tier == Some(Tier::Baseline) || has_named_port) {
+            let consequence = if is_accept { "they match nothing" } else { consequence };
+            let message = format!(
+                "{field}: domainNames need an Accept rule of the Admin tier without named ports, so {consequence}"
+            );
             faults.add("DomainNamesUnsupported", message);
+            return if is_accept { rule } else { closed };
         }
-        rule.filter(|_| is_accept || !names_domains)
-            .unwrap_or(closed)
+        let field = format!("an entry of {field}'s domainNames");
+        let names = names.iter().filter_map(|name| faults.check(&field, "it matches nothing", name.parse()));
+        rule.peers.extend(names.map(PolicyPeer::DomainName));
+        rule
     }))
 }
 
-fn rule(entry: &Value, direction: Direction, domains: &mut bool) -> Result<PolicyRule, String> {
+/// Its domain names go to `names`, unread.
+fn rule(
+    entry: &Value,
+    direction: Direction,
+    names: &mut Vec<String>,
+) -> Result<PolicyRule, String> {
     let wire: WireRule = parse(entry)?;
     let given = match (direction, wire.from, wire.to) {
         (Direction::Ingress, Some(peers), None) | (Direction::Egress, None, Some(peers)) => peers,
@@ -140,7 +149,7 @@ fn rule(entry: &Value, direction: Direction, domains: &mut bool) -> Result<Polic
                     peers.push(PolicyPeer::Block(Block::parse(&cidr, &[])?));
                 }
             }
-            WirePeer::DomainNames(_) => *domains = true,
+            WirePeer::DomainNames(given) => names.extend(given),
         }
     }
     let ports = match wire.protocols.unwrap_or_default() {
@@ -220,7 +229,7 @@ enum WirePeer {
     Pods(WirePods),
     Nodes(Selector),
     Networks(Vec<String>),
-    DomainNames(serde::de::IgnoredAny),
+    DomainNames(Vec<String>),
 }
 
 #[derive(Deserialize)]

@@ -65,6 +65,7 @@ impl Display for PolicyPeer {
             Self::Nodes(nodes) if nodes.is_everything() => write!(f, "all nodes"),
             Self::Nodes(nodes) => write!(f, "nodes [{nodes}]"),
             Self::Block(block) => block.fmt(f),
+            Self::DomainName(name) => name.fmt(f),
         }
     }
 }

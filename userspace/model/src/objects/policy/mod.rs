@@ -6,10 +6,12 @@
 mod cluster;
 mod decode;
 mod display;
+mod domain_name;
 mod network;
 mod types;
 mod wire;
 
+pub use domain_name::DomainName;
 pub use types::{
     Block, Direction, Fault, PodSelector, Policy, PolicyAction, PolicyId, PolicyPeer, PolicyPort,
     PolicyRule, PortName, PortRange, Tier,

@@ -4,6 +4,7 @@ use fairlead_abi::Protocol;
 use ipnet::IpNet;
 use serde::Deserialize;
 
+use super::domain_name::DomainName;
 use crate::address::parse_cidr;
 use crate::objects::key::{Name, ObjectKey};
 use crate::objects::kind::Kind;
@@ -72,6 +73,8 @@ pub enum PolicyPeer {
     Pods(PodSelector),
     Nodes(Selector),
     Block(Block),
+    /// Only in an `Accept` rule of the Admin tier.
+    DomainName(DomainName),
 }
 
 /// The default matches every pod.
