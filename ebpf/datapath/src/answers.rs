@@ -68,13 +68,14 @@ fn describe<const N: usize, P: Packet, T: Tables>(
         return false;
     }
     let (headers, reader) = (&work.headers, &mut work.dns);
-    let tuple = &headers.key.tuple;
     reader.pod = work.record.flow.reply().device;
     reader.now = work.now;
+    // A stream's progress belongs to one flow. Another with the same ports may begin mid-message.
     reader.key = DnsKey {
-        id: u32::from(tuple.source_port.word()) << 16 | u32::from(tuple.destination_port.word()),
+        id: work.record.slot,
+        index: work.record.flow.status.version,
         kind: DnsKind::STREAM,
-        ..DnsKey::of(tuple.source.widen())
+        ..DnsKey::of(headers.key.tuple.source.widen())
     };
     reader.end = P::LINK_BYTES.wrapping_add(headers.length);
     if headers.key.protocol == Protocol::TCP {

@@ -80,6 +80,7 @@ impl History {
             }
             if is_outside(server) {
                 forget(&mut self.key.server);
+                self.name = NameId::NONE;
             }
         }
         tables.insert(HISTORY, &self.key, &self.empty, Insert::IfAbsent);

@@ -332,3 +332,48 @@ fn a_gap_that_stays_ends_the_learning_and_not_the_connection() {
     }
     assert_eq!(client.taught(), Taught::new());
 }
+
+#[test]
+fn a_stream_is_never_joined_midway() {
+    let stream = framed(SOUND);
+    let text = [&[0; 10][..], &stream].concat();
+    // The server has answered two SYNs, and the client completes the first.
+    let mut client = Client::new(false, TCP);
+    assert!(client.segment(SYN | ACK, 9, &[]) && client.segment(ACK, 0, &text));
+    assert_eq!(client.taught(), Taught::new());
+
+    // A new flow has the same ports, and sees no SYN-ACK.
+    for (is_new_flow, addresses) in [(false, 2), (true, 0)] {
+        let mut client = Client::new(false, TCP);
+        let ends = client.back.reversed();
+        if is_new_flow {
+            client
+                .node
+                .run(FROM_OPEN_POD, &ends.frame(TCP, &ends.tcp(SYN, 77, 0)));
+        }
+        assert!(client.segment(ACK, 0, &stream));
+        assert_eq!(client.taught().len(), addresses);
+    }
+}
+
+#[test]
+fn an_answer_leaves_only_its_addresses_and_evicts_none_of_its_own_names() {
+    let mut client = Client::new(false, UDP);
+    let full = Learned([9; 8].map(|id| LearnedName::new(NameId(id), Tick(9000))));
+    let key = DnsKey::of(IpAddr::from([192, 0, 2, 1]).into());
+    client
+        .node
+        .memory
+        .dns
+        .get_mut(&OPEN_POD)
+        .unwrap()
+        .insert(key, cast(full));
+    let datagram = client
+        .back
+        .udp(&[&SOUND[..12], b"\x01x\x01b", &SOUND[12..]].concat());
+    for (index, part) in datagram.chunks(8).enumerate() {
+        client.fragment(8 * index, part, 8 * (index + 1) < datagram.len());
+    }
+    assert_eq!(client.taught().keys().filter(|it| it.1 != 9).count(), 4);
+    assert_eq!(client.node.memory.dns[&OPEN_POD].len(), 2);
+}

@@ -39,7 +39,6 @@ impl Phase {
     const FLAGS: Self = Self(2);
     const COUNTS: Self = Self(3);
     const OTHER_COUNTS: Self = Self(4);
-    // These use `Memory`.
     const QUESTION: Self = Self(5);
     const QUESTION_LABEL: Self = Self(6);
     const QUESTION_TYPE: Self = Self(7);
@@ -111,7 +110,7 @@ pub(super) struct Memory {
 }
 
 pub(super) const MEMORY_PARTS: usize = size_of::<Memory>() / size_of::<DnsValue>();
-pub(super) const SAVED_PARTS: u32 =
+const PAGE_AND_NAME_PARTS: u32 =
     ((size_of::<Page>() + size_of::<WireName>()) / size_of::<DnsValue>()) as u32;
 
 impl Message {
@@ -121,12 +120,15 @@ impl Message {
     }
 
     #[inline(always)]
-    pub fn uses_memory(&self) -> bool {
-        (Phase::QUESTION.0..Phase::REST.0).contains(&self.phase.0)
+    pub fn parts_in_use(&self) -> u32 {
+        match self.phase {
+            Phase::QUESTION | Phase::QUESTION_LABEL | Phase::QUESTION_TYPE => PAGE_AND_NAME_PARTS,
+            phase => (Phase::RECORD.0..Phase::REST.0).contains(&phase.0).into(),
+        }
     }
 
     #[inline(always)]
-    pub fn skip_rest(&mut self) {
+    fn skip_rest(&mut self) {
         self.phase = Phase::REST;
         self.bytes_left = self.length.saturating_sub(self.offset);
     }
@@ -412,11 +414,18 @@ impl Reader {
             return !tables.insert_dns(&self.pod, &self.other_key, &self.empty, Insert::IfAbsent)
                 && tables.get_dns(&self.pod, &self.other_key).is_none();
         };
-        // The name's own slot, or else the one that expires first.
+        // The name's own slot, or else the one that expires first, but for those of this record.
+        let expiry = |slot: LearnedName| {
+            if slot.until() == new.until() {
+                u32::MAX
+            } else {
+                slot.until().0
+            }
+        };
         let slots = &mut must_cast_mut::<_, Learned>(stored).0;
         let (mut best, mut old) = (0, slots[0]);
         for (index, &slot) in slots.iter().enumerate().skip(1) {
-            if old.name() != name && (slot.name() == name || slot.until() < old.until()) {
+            if old.name() != name && (slot.name() == name || expiry(slot) < expiry(old)) {
                 (best, old) = (index, slot);
             }
         }

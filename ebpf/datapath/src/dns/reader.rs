@@ -6,7 +6,7 @@
 use bytemuck::{Pod, Zeroable, must_cast_mut, must_cast_ref};
 use fairlead_abi::{Counter, DnsKey, DnsKind, DnsValue, IfIndex, Tick};
 
-use super::message::{MEMORY_PARTS, Memory, Message, SAVED_PARTS};
+use super::message::{MEMORY_PARTS, Memory, Message};
 use crate::tables::{Insert, Tables};
 
 /// A lost segment is sent again long before this. After it, the rest is delivered unread.
@@ -85,6 +85,12 @@ pub fn read<T: Tables>(
     let seen = reader.progress.next.wrapping_sub(reader.position);
     if seen.cast_signed() < 0 {
         return bytes == 0 || !reader.waits_for_gap(tables);
+    }
+    // With SYN cookies a client can get several SYN-ACKs, and complete another than the last.
+    if bytes != 0 && seen > reader.progress.next.wrapping_sub(reader.progress.first) {
+        tables.remove_dns(&reader.pod, &reader.key);
+        tables.count(Counter::DnsUnread);
+        return true;
     }
     if seen >= bytes && reader.payload == Payload::NEXT {
         return true;
@@ -165,10 +171,7 @@ impl Reader {
     /// message, so a late copy of a packet overwrites nothing that a later one has saved.
     #[inline(always)]
     fn copy_memory<T: Tables, const SAVES: bool>(&mut self, tables: &mut T) {
-        if !self.progress.message.uses_memory() {
-            return;
-        }
-        tables.repeat(SAVED_PARTS, |tables, part| {
+        tables.repeat(self.progress.message.parts_in_use(), |tables, part| {
             let at = self.progress.message.offset();
             self.set_other_key(DnsKind::SAVED, at, part as u8);
             let parts: &mut [DnsValue; MEMORY_PARTS] = must_cast_mut(&mut self.memory);
@@ -177,11 +180,13 @@ impl Reader {
                 return tables.insert_dns(&self.pod, &self.other_key, memory, Insert::OrReplace);
             }
             let Some(saved) = tables.get_dns(&self.pod, &self.other_key) else {
-                self.progress.message.skip_rest();
+                // Another CPU is reading a copy of this packet, and will save the progress.
+                (self.offset, self.payload) = (self.end, Payload::WHOLE);
                 tables.count(Counter::DnsUnread);
                 return false;
             };
             T::copy(saved, memory);
+            tables.remove_dns(&self.pod, &self.other_key);
             true
         });
     }

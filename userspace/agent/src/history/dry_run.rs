@@ -1,6 +1,6 @@
 //! `fairlead policy test`: recorded connections under the present policies, and under changed ones.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
@@ -81,12 +81,12 @@ pub type NamesByAddress = HashMap<IpAddr, Vec<DomainName>>;
 /// A pod without a rule with names leaves records without any. So the rules' names are resolved
 /// now, and matched by address. Also returns warnings.
 pub async fn resolve_names(
-    model: &DryRun,
+    models: &[DryRun; 2],
     entries: &[Entry],
     maps: &Maps,
 ) -> Result<(NamesByAddress, Vec<String>)> {
     let (mut found, mut warnings) = (NamesByAddress::new(), Vec::new());
-    let names = Vec::from_iter(model.domain_names().into_iter().cloned());
+    let names = BTreeSet::from_iter(models.iter().flat_map(DryRun::domain_names).cloned());
     let goes_outside = |it: &Entry| {
         matches!(*it.key.ends[1], End::Outside(_)) && it.key.ends[0].namespace().is_some()
     };
@@ -115,6 +115,16 @@ pub async fn resolve_names(
     }
     if answers.is_stopped() {
         warnings.push("there was no time to resolve every name".into());
+    }
+    let is_unnamed = |it: &&Entry| it.open > 0 && it.key.path.name.is_none() && goes_outside(it);
+    for entry in entries.iter().filter(is_unnamed) {
+        warnings.extend(found.get(&entry.row.addresses[1]).map(|names| {
+            format!(
+                "{} has open connections to {} that no name admitted. A Deny would cut them: apply the Accept first, and restart it",
+                super::naming::peer(&entry.key.ends[0]),
+                names[0]
+            )
+        }));
     }
     Ok((found, warnings))
 }

@@ -277,7 +277,7 @@ impl Recorder {
         objects
             .into_iter()
             .for_each(|object| models[1].apply(object));
-        let (names, warnings) = dry_run::resolve_names(&models[1], &entries, &self.0.maps).await?;
+        let (names, warnings) = dry_run::resolve_names(&models, &entries, &self.0.maps).await?;
         for message in warnings {
             answer.send(Response::Warning { message }).await?;
         }

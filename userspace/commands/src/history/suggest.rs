@@ -232,6 +232,9 @@ impl Suggestion<'_> {
             return;
         };
         if let Some(name) = &record.destination.name {
+            self.warnings.insert(
+                "of several domain names with one address, only one is recorded. Check that none is missing.".into(),
+            );
             let domains = &mut self.subject(&record.source).domains;
             domains.entry(name.clone()).or_default().insert(port);
             return;
@@ -358,14 +361,15 @@ impl Suggestion<'_> {
         let policies = Vec::from_iter(subjects.flat_map(|(pod_selector, subject)| {
             let short = subject.name.rsplit('/').next().unwrap_or_default();
             let is_plain = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit();
-            let short = format!("recorded-{:.200}", short.replace(|it| !is_plain(it), "-"));
+            let short = format!("recorded-{:.160}", short.replace(|it| !is_plain(it), "-"));
+            let short = short.trim_end_matches('-').to_owned();
             let numbered = (2..).map(|number| format!("{short}-{number}"));
             let name = [short.clone()]
                 .into_iter()
                 .chain(numbered)
                 .find(|it| names.insert(it.clone()));
             let name = name.unwrap_or_default();
-            let by_name = domains::policy(
+            let by_name = domains::policies(
                 self.namespace,
                 &name,
                 &pod_selector.match_labels,
@@ -401,7 +405,7 @@ impl Suggestion<'_> {
             };
             [Suggested::Namespaced(policy)]
                 .into_iter()
-                .chain(by_name.map(Suggested::Cluster))
+                .chain(by_name.into_iter().map(Suggested::Cluster))
         }));
         (policies, self.warnings)
     }
