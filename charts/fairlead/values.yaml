@@ -43,6 +43,33 @@ extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
 
+# Addresses for LoadBalancer Services on bare metal. It is off until there is a pool.
+loadBalancer:
+  # Such as [{name: main, addresses: [192.0.2.16/28, 2001:db8::10-2001:db8::1f]}]. A pool may also
+  # have `autoAssign: false`, its own `announce`, and BGP `communities`.
+  pools: []
+  # Serve this loadBalancerClass, instead of the Services without one.
+  class: ""
+  # [l2], [bgp], both, or [none]. Empty means bgp if there are peers, and else l2.
+  announce: []
+  # How long after its last renewal another node takes over giving out addresses.
+  leaseDuration: 15s
+  bgp:
+    # The nodes' AS number.
+    asn: 0
+    # Such as [{asn: 64512, address: 192.0.2.1}]. A peer may also have a `port`, a `nodeSelector`
+    # and its own `passwordSecret`.
+    peers: []
+    # A Secret in the release's namespace, whose `password` is the TCP MD5 key.
+    passwordSecret: ""
+    # Also announce each node's pod CIDRs.
+    podCIDRs: false
+    holdTime: 9s
+    # How long routers keep routes while an agent restarts. 0s turns graceful restart off.
+    restartTime: 120s
+# Where the agents' Leases are. Empty means the release's namespace.
+leaseNamespace: ""
+
 # Set this before `helm uninstall`. It replaces each agent with a pod that removes Fairlead from
 # the node. Pods and Services stop working.
 cleanup: false

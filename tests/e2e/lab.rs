@@ -46,6 +46,9 @@ fn the_demo_shows_traffic_follow_and_cleans_up() {
         "{output}"
     );
     assert!(after.contains(idle), "{output}");
+    for words in ["It was given 192.168.10.200", "took the address over"] {
+        assert!(after.contains(words), "{output}");
+    }
     assert_eq!(directory.path().read_dir().unwrap().count(), 0);
     assert_eq!(processes(directory.path()), 0);
 }

@@ -14,6 +14,7 @@ mod history;
 mod host_stack;
 mod ip;
 mod lab;
+mod load_balancers;
 mod maglev;
 mod migration;
 mod names;

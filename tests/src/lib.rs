@@ -16,6 +16,7 @@
 
 pub mod addresses;
 pub mod bench;
+mod bgp_router;
 pub mod browser;
 mod builder;
 pub mod chaos;
@@ -29,6 +30,7 @@ mod explain;
 mod flows;
 mod host;
 mod lab;
+mod load_balancers;
 mod namespace;
 mod node;
 mod objects;
@@ -48,6 +50,7 @@ mod wait;
 mod wiring;
 
 pub use addresses::Family;
+pub use bgp_router::BgpRouter;
 pub use builder::{Builder, DataPlane, ReferencePlugin};
 pub use client::{Connection, Outcome, Protocol, Reply};
 pub use control_plane::ControlPlane;
@@ -55,6 +58,7 @@ pub use daemon::Daemon;
 pub use flows::SeenFlow;
 pub use host::{Host, HttpResponse};
 pub use lab::Lab;
+pub use load_balancers::ON_LINK_POOL;
 pub use namespace::Namespace;
 pub use node::Node;
 pub use pod::{POD_PORT, Pod, Sandbox};

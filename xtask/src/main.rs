@@ -16,7 +16,7 @@ Usage: cargo xtask COMMAND
 
 Each command first installs what it needs. Those marked * need root.
 
-  demo               * Show traffic being balanced in a three-node lab
+  demo               * Show traffic being balanced, and an address failing over
   build                Build target/release/fairlead, fairlead-cni and kubectl-fairlead
   test [FILTER]      * Lint, build the fuzz targets and run every test, or only those that match
   test --kernel 6.1|6.12 [FILTER]
@@ -63,7 +63,7 @@ fn dispatch(arguments: &[String]) -> Result<ExitCode> {
         }
         ["verify-packages"] => {
             require_root()?;
-            setup::ensure(&[BpfToolchain, Network])?;
+            setup::ensure(&[BpfToolchain, Network, Kubernetes])?;
             cargo::build_workspace(Profile::Debug)?;
             cargo::build_product()?;
             package::image(None)?;
@@ -80,7 +80,10 @@ fn dispatch(arguments: &[String]) -> Result<ExitCode> {
         }
         ["test", "--kernel", kernel, ..] => test(Some(kernel.parse()?), &arguments[3..])?,
         ["test", ..] => test(None, &arguments[1..])?,
-        ["demo", ..] => lab(&[BpfToolchain, Network], Profile::Debug, arguments)?,
+        ["demo", ..] => {
+            let needs = [BpfToolchain, Network, Kubernetes];
+            lab(&needs, Profile::Debug, arguments)?;
+        }
         ["bench", ..] => {
             let needs = [BpfToolchain, Network, Peers, Kubernetes, Need::CoreDns];
             lab(&needs, Profile::Release, arguments)?;
@@ -126,6 +129,7 @@ const TEST_NEEDS: &[Need] = &[
     Need::Kubernetes,
     Need::Kubelets,
     Need::Browser,
+    Need::Routers,
     Need::Vm(Kernel::V6_1),
     Need::Vm(Kernel::V6_12),
 ];

@@ -29,6 +29,11 @@ pub fn busybox() -> PathBuf {
     tools().join("busybox/busybox")
 }
 
+/// Debian's BIRD and FRR, laid out as they would be under `/`.
+pub fn routers() -> PathBuf {
+    tools().join("routers")
+}
+
 /// `PATH`, then the places that it often lacks: administrators' programs, cargo's and our tools.
 fn program_directories() -> Vec<PathBuf> {
     let mut directories: Vec<_> =

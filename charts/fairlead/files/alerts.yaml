@@ -66,3 +66,17 @@ groups:
         annotations:
           summary: "{{ $value }} nodes cannot reach the pods of {{ $labels.peer }}: {{ $labels.cause }}."
           description: "`fairlead status` on a node with the series fairlead_peer_fault names the tunnel's port or the MTU, and what to do."
+      - alert: FairleadPoolFull
+        expr: max(fairlead_load_balancer_pools_full) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A load-balancer pool has no free address, so new Services may stay pending.
+          description: "`kubectl fairlead status` names the pool. Add addresses to the chart's loadBalancer.pools."
+      - alert: FairleadBgpSessionDown
+        expr: fairlead_bgp_sessions_down > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has lost a BGP session, so that router sends it no load-balancer traffic."
+          description: "`kubectl fairlead status` names the peer and the cause."

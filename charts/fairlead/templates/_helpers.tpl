@@ -81,6 +81,9 @@ volumeMounts:
   {{- if eq .Values.mode "full" }}
   - {name: pod-namespaces, mountPath: /var/run/netns, mountPropagation: HostToContainer}
   {{- end }}
+  {{- if (include "fairlead.loadBalancer" . | fromJson).secrets }}
+  - {name: bgp-passwords, mountPath: /etc/fairlead/bgp, readOnly: true}
+  {{- end }}
   {{- with .Values.extraVolumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

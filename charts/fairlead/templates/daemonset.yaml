@@ -10,6 +10,11 @@
 {{- /* To get netlink events when a pod's MAC changes. */}}
 {{- $capabilities = append $capabilities "NET_BROADCAST" }}
 {{- end }}
+{{- $loadBalancer := include "fairlead.loadBalancer" . | fromJson }}
+{{- if $loadBalancer.usesL2 }}
+{{- /* To send ARP and neighbour discovery. */}}
+{{- $capabilities = append $capabilities "NET_RAW" | uniq }}
+{{- end }}
 {{- if not .Values.apiServers }}
 {{- fail "apiServers is required, because nothing serves the `kubernetes` ClusterIP before Fairlead runs. Add --set 'apiServers={https://HOST:6443}'; `kubectl cluster-info` shows the address" }}
 {{- end }}
@@ -125,6 +130,9 @@ spec:
             - --metrics-bind-address={{ ternary "0.0.0.0" "127.0.0.1" $exposeMetrics }}:{{ .Values.metrics.port }}
             - --logging-format={{ .Values.logging.format }}
             - --verbosity={{ .Values.logging.verbosity }}
+            {{- range include "fairlead.loadBalancerFlags" . | splitList "\n" | compact }}
+            - {{ quote . }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -170,6 +178,16 @@ spec:
         {{- end }}
         - name: cni-conf
           hostPath: {path: {{ quote .Values.cni.confDir }}, type: DirectoryOrCreate}
+        {{- with $loadBalancer.secrets }}
+        - name: bgp-passwords
+          projected:
+            defaultMode: 0400
+            sources:
+              {{- range . }}
+              # A missing Secret must keep only its sessions down, and not the agent.
+              - secret: {name: {{ quote . }}, optional: true, items: [{key: password, path: {{ quote . }}}]}
+              {{- end }}
+        {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -24,6 +24,7 @@ mod node;
 mod policy;
 pub mod prerouting;
 pub mod probe;
+mod responder;
 mod service;
 mod socket_query;
 
@@ -51,6 +52,7 @@ pub use node::{
 pub use policy::{
     Origin, Peer, PeerKey, PeerSetId, PolicyVerdict, Revision, Rule, RuleAction, RuleFlags, RuleKey,
 };
+pub use responder::{NodeTag, NodeTagFlags, Responder, ResponderKey};
 pub use service::{
     Action, Affinity, AffinityKey, Backend, BackendKey, BackendSetId, Choice, ChoiceFlags, Client,
     FlowEpoch, Frontend, FrontendFlags, FrontendKey, Member, MemberFlags, MemberKey, Scope,

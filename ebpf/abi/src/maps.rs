@@ -59,6 +59,10 @@ macro_rules! with_maps {
                 /// `loadBalancerSourceRanges`. The value is not read.
                 SOURCE_RANGES SourceRanges source_ranges: LpmTrie<SourceRangeKey, u32>,
                     Fixed(1 << 18), Agent, Reported => Table;
+                /// The load-balancer addresses for which the node answers ARP and neighbour
+                /// discovery. The programs change one field of an entry.
+                RESPONDER Responder responder: Hash<ResponderKey, Responder>,
+                    Fixed(1 << 13), Agent, Unreported => Table;
                 /// The rule lists of network policy.
                 RULES Rules rules: Hash<RuleKey, Rule>,
                     Fixed(1 << 18), Agent, Reported, outer rules_outer => Table;

@@ -10,7 +10,7 @@ use crate::wire::{ETHER_ARP, ETHER_IPV4, ETHER_IPV6};
 use crate::work::{Scratch, Work, WorkFlags};
 use crate::{
     addresses, answers, conntrack, dsr, filter, flows, forward, fragment, generation, icmp,
-    new_flow, next_hop, parse, prerouting, probe, report, reverse_path,
+    new_flow, next_hop, parse, prerouting, probe, report, responder, reverse_path,
 };
 
 #[inline(always)]
@@ -21,6 +21,15 @@ pub fn slow_path<P: Packet, T: Tables>(
 ) -> Outcome {
     match packet.ether_type() {
         ETHER_IPV4 => run(packet, tables, &mut scratch.v4),
+        ETHER_ARP if responder::runs_on::<P>() => {
+            responder::arp(packet, tables, &mut scratch.responder)
+        }
+        ETHER_IPV6
+            if responder::runs_on::<P>()
+                && responder::is_discovery(packet, &mut scratch.responder) =>
+        {
+            responder::discovery(packet, tables, &mut scratch.responder)
+        }
         ETHER_IPV6 => run(packet, tables, &mut scratch.v6),
         // The stack would strip VLAN tags of 0 and take the packet unchecked.
         other if P::HOOK == Hook::FromPod && other != ETHER_ARP => {

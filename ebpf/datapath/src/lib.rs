@@ -37,6 +37,7 @@ mod policy;
 mod reflect;
 mod reject;
 mod rendezvous;
+mod responder;
 mod rewrite;
 mod sctp;
 mod vxlan;

@@ -291,6 +291,7 @@ impl<const N: usize> Work<N> {
 pub struct Scratch {
     pub(crate) v4: Work<V4>,
     pub(crate) v6: Work<V6>,
+    pub(crate) responder: crate::responder::Exchange,
 }
 
 impl Scratch {

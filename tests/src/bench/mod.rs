@@ -18,6 +18,7 @@ mod growth;
 mod history;
 mod kube_proxy;
 mod load;
+mod load_balancers;
 mod memory;
 mod mock_api;
 mod names;
@@ -76,6 +77,11 @@ const GROUPS: &[Group] = &[
         name: "pods",
         about: "CNI ADD",
         measure: pods::measure,
+    },
+    Group {
+        name: "load-balancers",
+        about: "Giving out a load-balancer address, and failing it over",
+        measure: load_balancers::measure,
     },
     Group {
         name: "scale",

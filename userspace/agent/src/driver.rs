@@ -31,6 +31,7 @@ pub struct Driver {
     /// Work for CNI requests runs on the blocking pool, so that pods are added in parallel.
     pub cni_writer: PodWriter,
     pub probe_targets: ProbeTargets,
+    pub load_balancers: crate::load_balancers::ViewSender,
     pub reports: ReportWriter,
     /// `None` with `--manifests`.
     pub pod_reader: Option<PodReader>,
@@ -147,6 +148,7 @@ impl Driver {
                 }
             }
             Change::SetProbeTargets(targets) => self.probe_targets.set(targets),
+            Change::SetLoadBalancers(view) => drop(self.load_balancers.send_replace(Some(view))),
             // A client that has left gets no reply, which is no error.
             Change::Reply(id, response) => {
                 drop(self.replies.remove(&id).map(|it| it.send(response)))

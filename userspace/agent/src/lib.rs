@@ -11,6 +11,7 @@ mod driver;
 pub mod health;
 mod history;
 pub mod http;
+mod load_balancers;
 pub mod logging;
 pub mod metrics;
 pub mod node;

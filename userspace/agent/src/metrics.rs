@@ -1,6 +1,7 @@
 //! The agent's Prometheus metrics. Every label set is bounded.
 
 mod datapath;
+pub(crate) mod load_balancers;
 mod process;
 mod registry;
 mod series;

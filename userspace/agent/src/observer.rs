@@ -19,6 +19,7 @@ pub struct Observer {
     pub options: Options,
     pub health: Health,
     pub metrics: Metrics,
+    pub load_balancers: crate::load_balancers::SharedStatus,
     pub started: Instant,
     /// Set once the data path is open.
     pub read_datapath: OnceLock<ReadDatapath>,
@@ -32,6 +33,7 @@ impl Observer {
             options: options.clone(),
             health: Health::new(options.sync_period),
             metrics: Metrics::default(),
+            load_balancers: Default::default(),
             started: Instant::now(),
             read_datapath: OnceLock::new(),
             read_locks: Default::default(),
@@ -70,7 +72,11 @@ impl Observer {
                 .map(|silence| silence.as_secs()),
             objects: self.metrics.objects(),
             host_stack: self.health.host_stack(),
-            problems: self.health.problems(),
+            load_balancers: (options.load_balancers.config.is_on())
+                .then(|| self.load_balancers.status(&options.node_name)),
+            problems: (self.health.problems().into_iter())
+                .chain(self.load_balancers.problem())
+                .collect(),
             datapath: self.datapath(Counting::Exact).await,
         }
     }

@@ -3,6 +3,7 @@
 mod choices;
 mod config_file;
 mod flags;
+mod load_balancers;
 mod node_ports;
 mod resolve;
 mod settings;

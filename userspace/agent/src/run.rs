@@ -139,6 +139,8 @@ fn assemble(
         files: PodFiles::at(&options.state_dir),
         conflist,
     };
+    let load_balancers =
+        crate::load_balancers::start(&servers.observer, maps, api.allocation, &api.events)?;
     let reports = ReportWriter {
         health: health.clone(),
         metrics: metrics.clone(),
@@ -175,6 +177,7 @@ fn assemble(
         cni_writer: pods.clone(),
         pods: Worker::spawn("pods", health.heartbeat("pod"), pods)?,
         probe_targets: ProbeTargets::start(options.vxlan_port, health, metrics, inputs.clone())?,
+        load_balancers,
         reports,
         pod_reader: api.pods,
         results: inputs,

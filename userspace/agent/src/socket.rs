@@ -115,7 +115,10 @@ impl Server {
                 services::list(&self.queries, namespace, answer).await?
             }
             Request::GetService(name) => match services::get(&self.queries, &name).await? {
-                Some(service) => answer.send(Response::Service(Box::new(service))).await?,
+                Some(mut service) => {
+                    self.observer.load_balancers.describe(&mut service);
+                    answer.send(Response::Service(Box::new(service))).await?
+                }
                 None => return Err(debugger()?.unknown_service(&name).await),
             },
             Request::ListPods { namespace } => {

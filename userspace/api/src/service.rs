@@ -37,6 +37,9 @@ pub struct ServiceInfo {
     pub health_check_node_port: Option<u16>,
     /// One for each port in each family.
     pub ports: Vec<PortInfo>,
+    /// Its addresses from our pools. Only `service show` has them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub announcements: Vec<crate::Announcement>,
     /// What was left out, and why.
     pub problems: Vec<String>,
     /// Behaviour that is correct, but may surprise.

@@ -26,6 +26,9 @@ pub struct Status {
     /// None until the agent has looked at the node's rules.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host_stack: Option<HostStackStatus>,
+    /// None without a pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub load_balancers: Option<crate::LoadBalancerStatus>,
     /// What is wrong at present.
     pub problems: Vec<String>,
     #[serde(flatten)]

@@ -144,6 +144,11 @@ show! {
     RangeKey => |it| prefix(it.address, it.prefix_bits, 0),
     RangeFlags => |it| flags!(RangeFlags, it),
     RouteSource => |it| json!({"device": it.device.0, "source": it.source.ip()}),
+    ResponderKey => |it| json!({"device": it.device.0, "address": it.address.ip()}),
+    Responder => |it| json!({
+        "mac": mac(it.mac), "replaced": it.is_replaced != 0,
+        "flags": flags!(NodeTagFlags, it.tag.flags),
+    }),
     FrontendKey => frontend_key,
     Frontend => frontend,
     BackendKey => |it| json!({"set": it.set.0, "slot": it.slot}),

@@ -6,6 +6,7 @@ pub mod doctor;
 pub mod explain;
 pub mod flows;
 pub mod history;
+pub mod load_balancers;
 pub mod output;
 pub mod service;
 pub mod status;

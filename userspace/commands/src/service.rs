@@ -139,6 +139,9 @@ fn describe(service: &ServiceInfo, text: &mut dyn Write) -> io::Result<()> {
     if let Some(port) = service.health_check_node_port {
         table.row(["Health check port:", &port.to_string()])?;
     }
+    for line in (service.announcements.iter()).flat_map(crate::load_balancers::describe) {
+        table.row(line)?;
+    }
     for problem in &service.problems {
         table.row(["Problem:", problem])?;
     }

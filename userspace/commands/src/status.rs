@@ -11,6 +11,8 @@ use crate::table::Table;
 pub fn print(status: &Status, out: &mut Output) -> Result<()> {
     out.one(status, |text, wide| {
         summary(status, text)?;
+        let own = status.load_balancers.iter().map(|it| (&*status.node, it));
+        crate::load_balancers::write(&Vec::from_iter(own), text, wide)?;
         datapath(&status.datapath, text, wide)
     })
 }
@@ -93,7 +95,7 @@ fn datapath(status: &DatapathStatus, text: &mut dyn Write, wide: bool) -> io::Re
 }
 
 /// A table after a blank line, or nothing if it has no rows.
-fn section<const N: usize>(
+pub(crate) fn section<const N: usize>(
     text: &mut dyn Write,
     headings: [&str; N],
     rows: impl Iterator<Item = [String; N]>,

@@ -34,6 +34,8 @@ pub enum Change {
     /// Ask the API server for the Pod of a waiting ADD.
     LookUpPod(RequestId, ObjectKey),
     SetProbeTargets(Vec<Target>),
+    /// For allocation, L2 and BGP.
+    SetLoadBalancers(std::sync::Arc<fairlead_model::load_balancers::View>),
     Reply(RequestId, CniResponse),
     Report(Report),
     /// The agent cannot go on.

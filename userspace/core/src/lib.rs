@@ -11,6 +11,7 @@ pub mod change;
 mod config;
 pub mod input;
 pub mod ipam;
+mod load_balancers;
 mod network;
 pub mod pod_record;
 pub mod pods;

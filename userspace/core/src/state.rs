@@ -10,6 +10,7 @@ use fairlead_model::store::{Delta, Store, Update};
 use crate::change::{Change, Outbox, Report};
 use crate::config::Config;
 use crate::input::{Input, KernelEvent};
+use crate::load_balancers::LoadBalancerState;
 use crate::network::NetworkState;
 use crate::pods::lifecycle::{PodState, Restored};
 use crate::pods::task::Context;
@@ -20,6 +21,8 @@ use crate::services::state::ServiceState;
 /// How far start-up has come. Each stage waits for the first write of the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
+    /// The settings do not fit the cluster, and the agent exits.
+    Refused,
     /// Waiting for every kind to be listed, and for this node's Node. Writing from a partial view
     /// would remove what an earlier agent left in force.
     Listing,
@@ -44,6 +47,7 @@ pub struct Core {
     policy: PolicyState,
     network: NetworkState,
     pods: PodState,
+    load_balancers: LoadBalancerState,
     is_node_missing: bool,
     out: Outbox,
 }
@@ -67,6 +71,7 @@ impl Core {
             stage: Stage::Listing,
             pods: PodState::new(config, restored, context),
             network: NetworkState::new(config),
+            load_balancers: LoadBalancerState::new(config),
             store,
             services,
             policy,
@@ -84,6 +89,7 @@ impl Core {
                 self.policy.schedule.tick(now);
                 self.network.schedule.tick(now);
                 self.pods.schedule.tick(now);
+                self.load_balancers.tick(now);
             }
             Input::Objects(update) => self.update_store(update),
             Input::Cni(id, request) => self.pods.request(id, request, now, out),
@@ -103,6 +109,7 @@ impl Core {
             }
             Input::PolicyWritten(result) => self.policy.written(result, now, out),
             Input::NetworkWritten(result) => {
+                self.load_balancers.mark_changed();
                 if let Some(config) = self.network.written(result, now, out) {
                     self.pods.configure(config);
                 }
@@ -136,6 +143,9 @@ impl Core {
             if self.stage >= Stage::Network && !self.services.schedule.is_updating() {
                 self.network.poll(store, &self.services, now, out);
             }
+            if self.stage == Stage::Ready && !self.services.schedule.is_updating() {
+                self.load_balancers.poll(store, &self.services, now, out);
+            }
         }
         std::mem::take(&mut out.0)
     }
@@ -147,6 +157,7 @@ impl Core {
             self.policy.schedule.next_deadline(),
             self.network.schedule.next_deadline(),
             self.pods.next_deadline(),
+            self.load_balancers.next_deadline(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -185,6 +196,7 @@ impl Core {
             log_skipped_fields(delta);
             self.services.object_changed(delta, store, &mut self.out);
             self.network.object_changed(delta, &self.services);
+            self.load_balancers.object_changed(delta, &self.services);
             if !self.is_proxy {
                 self.policy.object_changed(delta, &mut self.out);
             }
@@ -212,6 +224,10 @@ impl Core {
         let is_listed = |&kind: &Kind| self.store.is_listed(kind);
         self.stage = match self.stage {
             Stage::Listing if Kind::ALL.iter().all(is_listed) && !self.is_node_missing => {
+                if let Err(reason) = self.load_balancers.check_pools(&self.store, &self.services) {
+                    self.stage = Stage::Refused;
+                    return self.out.push(Change::Exit(reason));
+                }
                 self.services.activate();
                 Stage::Services
             }

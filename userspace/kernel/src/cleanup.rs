@@ -44,6 +44,11 @@ impl Cleanup {
         for diversion in netlink.diversions()? {
             netlink.delete_diversion(diversion)?;
         }
+        for address in netlink.addresses()? {
+            if crate::load_balancers::is_solicited_node_group(address.ip()) {
+                netlink.delete_address(&address)?;
+            }
+        }
         let pinned = PinnedLinks::of(&self.pins);
         for link in netlink.links()?.into_values() {
             if is_pod_device(&link.name) || [HOST_DEVICE, TUNNEL_DEVICE].contains(&&*link.name) {

@@ -11,6 +11,7 @@ mod generation;
 mod growth;
 pub mod hooks;
 pub mod inventory;
+pub mod load_balancers;
 mod loader;
 mod locals;
 mod maps;

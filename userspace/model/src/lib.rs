@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod host_stack;
+pub mod load_balancers;
 pub mod network;
 pub mod objects;
 pub mod policy;

@@ -198,6 +198,9 @@ impl Report {
             table.row(&row[..header.len()])?;
         }
         table.finish()?;
+        let load_balancers = (self.nodes.iter())
+            .filter_map(|it| Some((&*it.node, it.status.as_ref()?.load_balancers.as_ref()?)));
+        fairlead_commands::load_balancers::write(&Vec::from_iter(load_balancers), text, wide)?;
         let most = if wide { usize::MAX } else { 5 };
         let ready = self.nodes.iter().filter(|it| it.state == "ready").count();
         writeln!(text, "\n{ready} of {} nodes are ready.", self.nodes.len())?;

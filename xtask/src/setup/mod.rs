@@ -38,6 +38,8 @@ pub enum Need {
     CoreDns,
     /// Chromium, for the page that `flows` draws.
     Browser,
+    /// BIRD and FRR.
+    Routers,
     /// QEMU and a kernel for it.
     Vm(Kernel),
 }
@@ -97,7 +99,12 @@ impl Need {
             Self::Network => NETWORK,
             Self::Peers => PEERS,
             Self::Browser => BROWSER,
-            Self::Linters | Self::Kubernetes | Self::Kubelets | Self::CoreDns | Self::Vm(_) => &[],
+            Self::Linters
+            | Self::Kubernetes
+            | Self::Kubelets
+            | Self::CoreDns
+            | Self::Routers
+            | Self::Vm(_) => &[],
         }
     }
 
@@ -114,6 +121,7 @@ impl Need {
                 HELM.ensure()?;
                 COREDNS.ensure()
             }
+            Self::Routers => ensure_routers(),
             Self::Vm(kernel) => ensure_busybox().and_then(|()| guest::ensure(kernel)),
         }
     }
@@ -144,6 +152,21 @@ fn ensure_containerd() -> Result<()> {
             directory.join("usr/bin/runc"),
         )?;
         Ok(symlink("usr/bin", directory.join("bin"))?)
+    })
+}
+
+/// Unpacked for the same reason, with the libraries that the machine lacks.
+fn ensure_routers() -> Result<()> {
+    fill_once(&paths::routers(), |directory| {
+        progress("Unpacking BIRD and FRR");
+        let mut packages = Vec::from(["bird2", "frr"].map(str::to_owned));
+        packages.extend(apt::missing_dependencies("bird2")?);
+        packages.extend(apt::missing_dependencies("frr")?);
+        packages.sort();
+        packages.dedup();
+        apt::unpack(&packages, directory)?;
+        // It would be on the search path.
+        paths::remove_directory(&directory.join("bin"))
     })
 }
 

@@ -1,4 +1,4 @@
-//! A first look at Fairlead, with no Kubernetes programs.
+//! A first look at Fairlead. Its first part needs no Kubernetes programs.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -94,6 +94,7 @@ pub fn run() -> Result<()> {
     }
 
     drop((client, backends, lab));
+    crate::demo_load_balancer::run();
     heading("Cleaned up. `cargo xtask lab up` starts a cluster to try things in.");
     Ok(())
 }
@@ -104,7 +105,7 @@ fn write_manifest(lab: &Lab, file: &str, text: &str) -> Result<()> {
     Ok(fs::rename(draft, lab.manifests().join(file))?)
 }
 
-fn heading(text: &str) {
+pub fn heading(text: &str) {
     println!("\n{text}");
 }
 

@@ -1,6 +1,7 @@
 //! The lab for people. `cargo xtask` builds and runs it.
 
 mod demo;
+mod demo_load_balancer;
 mod session;
 
 use std::panic;

@@ -93,6 +93,7 @@ impl View<'_> {
                 .iter()
                 .filter_map(|it| self.port_info(it))
                 .collect(),
+            announcements: Vec::new(),
             notes: notes.iter().map(ToString::to_string).collect(),
             problems,
         })

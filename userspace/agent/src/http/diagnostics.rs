@@ -22,6 +22,9 @@ pub async fn handle(observer: Arc<Observer>, request: Request) -> Response {
             let page = observer
                 .metrics
                 .render(observer.health.report().ready, &datapath);
+            let node = &observer.options.node_name;
+            let status = observer.load_balancers.status(node);
+            let page = page + &crate::metrics::load_balancers::render(&status, node);
             respond(ok, EXPOSITION, page)
         }
         "/metrics/slis" => respond(ok, EXPOSITION, observer.metrics.render_slis()),

@@ -39,6 +39,7 @@ pub fn cleanup(
     for file in [
         history.with_extension("draft"),
         history,
+        state_dir.join(crate::load_balancers::STATE_FILE),
         fairlead_api::socket_path(state_dir),
     ] {
         crate::pods::remove_file(&file)?;

@@ -26,6 +26,7 @@ pub fn core(options: &Options) -> fairlead_core::Config {
             proxy_mode: options.mode == Mode::Proxy,
             external_ips: allow_list(&options.allowed_external_ips),
             load_balancer_ips: allow_list(&options.allowed_load_balancer_ips),
+            load_balancers: options.load_balancers.config.clone(),
         },
         node_ip: options.node_ip,
         cluster_cidrs: options.cluster_cidrs.clone(),

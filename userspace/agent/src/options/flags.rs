@@ -151,6 +151,9 @@ pub(super) struct Given {
     #[arg(long, value_name = "CIDRS", value_parser = values::cidrs, help_heading = "Addresses")]
     pub load_balancer_ip_cidrs: Vec<List<IpNet>>,
 
+    #[command(flatten)]
+    pub load_balancers: super::load_balancers::LoadBalancerFlags,
+
     /// Holds agent.sock and the agent's files
     #[arg(long, value_name = "DIR", default_value = fairlead_api::DEFAULT_STATE_DIR,
         help_heading = "Directories")]

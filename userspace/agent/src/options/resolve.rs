@@ -85,6 +85,13 @@ impl Flags {
                 _ => allow_list(&given.external_ip_cidrs),
             },
             allowed_load_balancer_ips: allow_list(&given.load_balancer_ip_cidrs),
+            load_balancers: given.load_balancers.resolve(
+                &given.cluster_cidr.concat(),
+                &given.service_cidr.concat(),
+                &given.load_balancer_ip_cidrs.concat(),
+                &given.api_server.concat(),
+            )?,
+            namespace: given.load_balancers.namespace(),
             max_flows: given.max_flows.or_else(|| conntrack_size(&given)),
             flow_timeouts: FlowTimeouts {
                 tcp_established: nonzero(given.conntrack_tcp_timeout_established),

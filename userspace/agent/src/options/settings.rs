@@ -60,6 +60,9 @@ pub struct Options {
     pub allowed_external_ips: Option<Vec<IpNet>>,
     /// The same for `status.loadBalancer.ingress`.
     pub allowed_load_balancer_ips: Option<Vec<IpNet>>,
+    pub load_balancers: super::load_balancers::LoadBalancerOptions,
+    /// Where the agent's Leases are.
+    pub namespace: String,
 
     /// None derives it from the node's memory.
     pub max_flows: Option<u32>,

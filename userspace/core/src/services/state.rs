@@ -233,6 +233,8 @@ impl ServiceState {
             let pods = of_nodes.chain(&self.config.cluster_cidrs).copied();
             let ranges = ClusterRanges::new(pods.collect(), self.service_ranges.clone());
             self.model.set_cluster(ranges, !self.denials.is_empty());
+            let addresses = store.nodes().flat_map(|node| &node.addresses);
+            self.model.set_node_addresses(addresses.copied());
         }
         let count = |kind| store.count(kind) as u64;
         out.report(Report::Queued {

@@ -213,7 +213,7 @@ impl Simulation {
             Change::Report(Report::Problem(topic, None)) => drop(self.problems.remove(topic)),
             Change::Report(Report::Queued { services, .. }) => self.services_changed += services,
             Change::Report(Report::Synced(..)) => self.syncs += 1,
-            Change::Report(_) | Change::SetProbeTargets(_) => {}
+            Change::Report(_) | Change::SetProbeTargets(_) | Change::SetLoadBalancers(_) => {}
             Change::Reply(id, response) => {
                 let earlier = self.replies.insert(id, Some(response));
                 assert_eq!(earlier, Some(None), "a request gets exactly one reply");

@@ -38,6 +38,16 @@ impl Netlink {
         self.change_unless(&[libc::EEXIST], NewAddress(message), CREATE, action)
     }
 
+    /// The kernel keeps this membership, where a socket's would end with the agent. Deleting the
+    /// address leaves the group.
+    pub fn join_group(&mut self, device: IfIndex, group: IpAddr) -> Result<()> {
+        let mut message = message(device, group.into());
+        let flags = AddressFlags::Mcautojoin | AddressFlags::Nodad | AddressFlags::Noprefixroute;
+        message.attributes.push(AddressAttribute::Flags(flags));
+        let action = || format!("join the multicast group {group}");
+        (self.change_unless(&[libc::EEXIST], NewAddress(message), CREATE, action)).map(drop)
+    }
+
     pub fn delete_address(&mut self, address: &HostAddress) -> Result<bool> {
         let request = DelAddress(message(address.device, address.net));
         let action = || format!("delete the address {}", address.net);

@@ -10,9 +10,11 @@ use serde::Deserialize;
 
 use super::balancing::{Algorithm, Forwarding};
 use super::key::{Name, ObjectKey};
+use super::labels::LabelSet;
+use super::load_balancer::LoadBalancerRequest;
 use super::shared_names::shared_name;
 use super::wire::{List, Metadata, Reader, Skipped, or_default};
-use crate::address::Family;
+use crate::address::{Family, parse_ip};
 
 /// Each takes up to four frontends, beside those of external and load-balancer IPs.
 const MAX_PORTS: usize = 1 << 14;
@@ -30,6 +32,8 @@ pub struct Service {
     pub external_ips: Box<[IpAddr]>,
     /// Those whose `ipMode` is `VIP`.
     pub load_balancer_ips: Box<[IpAddr]>,
+    /// Set if it is of type LoadBalancer.
+    pub load_balancer: Option<Box<LoadBalancerRequest>>,
     pub source_ranges: Box<[IpNet]>,
     pub ports: Box<[ServicePort]>,
     pub internal_policy: TrafficPolicy,
@@ -122,6 +126,11 @@ struct Spec {
     #[serde(rename = "clusterIPs")]
     cluster_ips: List<String>,
     ip_families: List<String>,
+    ip_family_policy: Option<String>,
+    load_balancer_class: Option<Name>,
+    #[serde(rename = "loadBalancerIP")]
+    load_balancer_ip: Option<String>,
+    selector: Option<LabelSet>,
     #[serde(rename = "externalIPs")]
     external_ips: List<String>,
     load_balancer_source_ranges: List<String>,
@@ -185,6 +194,8 @@ impl From<WireService> for Service {
             spec.cluster_ips(reader)
         };
         let ingress = wire.status.and_then(|status| status.load_balancer?.ingress);
+        let load_balancer = (service_type == ServiceType::LoadBalancer)
+            .then(|| Box::new(spec.request(&metadata, ingress.as_deref().unwrap_or_default())));
         let virtual_ips = (ingress.into_iter().flatten())
             .filter(|entry| entry.ip_mode.as_deref().is_none_or(|mode| mode == "VIP"))
             .filter_map(|entry| entry.ip.filter(|ip| !ip.is_empty()));
@@ -204,6 +215,7 @@ impl From<WireService> for Service {
             cluster_ips: cluster_ips.unwrap_or_default(),
             external_ips: distinct_ips("spec.externalIPs", external_ips, reader),
             load_balancer_ips: distinct_ips("status.loadBalancer.ingress", virtual_ips, reader),
+            load_balancer,
             internal_policy: policy("spec.internalTrafficPolicy", internal, reader),
             external_policy,
             affinity_seconds: spec.affinity_seconds(reader),
@@ -221,6 +233,30 @@ impl From<WireService> for Service {
 }
 
 impl Spec {
+    fn request(&mut self, metadata: &Metadata, ingress: &[Ingress]) -> LoadBalancerRequest {
+        let named = |name: &String| Family::ALL.into_iter().find(|it| it.label() == name);
+        let mut families = Vec::from_iter(self.ip_families.iter().flatten().filter_map(named));
+        families.dedup();
+        let ips = ingress.iter().map(|entry| parse_ip(entry.ip.as_deref()?));
+        let version = metadata
+            .resource_version
+            .as_ref()
+            .and_then(|it| it.as_str());
+        let annotations = &metadata.annotations;
+        LoadBalancerRequest {
+            version: version.unwrap_or_default().into(),
+            class: self.load_balancer_class.take(),
+            families: families.into(),
+            accepts_one_family: self.ip_family_policy.as_deref() == Some("PreferDualStack"),
+            addresses: annotations.addresses(self.load_balancer_ip.as_deref()),
+            pool: annotations.pool(),
+            sharing_key: annotations.sharing_key(),
+            selector: self.selector.take().unwrap_or_default(),
+            assigned: ips.clone().flatten().collect(),
+            has_hostname: ips.clone().any(|ip| ip.is_none()),
+        }
+    }
+
     fn service_type(&self, reader: &mut Reader) -> ServiceType {
         match self.r#type.as_deref().unwrap_or_default() {
             "" | "ClusterIP" => ServiceType::ClusterIp,

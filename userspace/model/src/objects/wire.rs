@@ -25,6 +25,7 @@ pub struct Metadata<L = Labels> {
     pub name: Name,
     pub namespace: Option<Name>,
     pub uid: Option<Box<str>>,
+    pub resource_version: Option<Value>,
     pub creation_timestamp: Option<String>,
     pub deletion_timestamp: Option<IgnoredAny>,
     pub owner_references: List<Owner>,
@@ -74,6 +75,18 @@ pub struct Annotations {
     pub forwarding: Option<Value>,
     #[serde(rename = "fairlead.io/policy-mode")]
     pub policy_mode: Option<String>,
+    #[serde(rename = "metallb.io/loadBalancerIPs")]
+    pub addresses: Option<Value>,
+    #[serde(rename = "metallb.universe.tf/loadBalancerIPs")]
+    pub old_addresses: Option<Value>,
+    #[serde(rename = "metallb.io/address-pool")]
+    pub pool: Option<Value>,
+    #[serde(rename = "metallb.universe.tf/address-pool")]
+    pub old_pool: Option<Value>,
+    #[serde(rename = "metallb.io/allow-shared-ip")]
+    pub sharing_key: Option<Value>,
+    #[serde(rename = "metallb.universe.tf/allow-shared-ip")]
+    pub old_sharing_key: Option<Value>,
     /// The UID under which the kubelet runs a static pod.
     #[serde(rename = "kubernetes.io/config.mirror")]
     pub mirror_of: Option<Box<str>>,

@@ -59,6 +59,19 @@ impl Target {
         }
     }
 
+    /// The same for each address that the Service has from our pools. The stack would route such a
+    /// packet back to the network.
+    pub(super) fn pool_catch_alls(
+        service: &Service,
+        config: &Config,
+    ) -> impl Iterator<Item = Self> {
+        let addresses = config.load_balancers.addresses_of(service);
+        addresses.take(Family::ALL.len()).map(|(ip, _)| Self {
+            kind: FrontendKind::LoadBalancer,
+            ..Self::catch_all(ip)
+        })
+    }
+
     pub fn key(&self) -> FrontendKey {
         FrontendKey {
             address: self.address.ip().into(),
@@ -339,7 +352,7 @@ fn claimed(key: FrontendKey) -> FrontendKey {
 
 fn targets(service: &Service, config: &Config) -> Vec<Target> {
     let addresses = Addresses::of(service, config);
-    let mut targets = Vec::new();
+    let mut targets = Vec::from_iter(Target::pool_catch_alls(service, config));
     for &ip in &service.cluster_ips {
         targets.push(Target::catch_all(ip));
         for port in &service.ports {

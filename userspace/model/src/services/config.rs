@@ -18,6 +18,7 @@ pub struct Config {
     pub proxy_mode: bool,
     pub external_ips: AllowList,
     pub load_balancer_ips: AllowList,
+    pub load_balancers: crate::load_balancers::Config,
 }
 
 /// The addresses that Services may claim.

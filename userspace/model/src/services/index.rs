@@ -24,6 +24,8 @@ pub struct Services {
     pub(super) ranges: ClusterRanges,
     /// A cluster policy has a `Deny` that selects pods.
     pub(super) denies_pods: bool,
+    /// The Nodes' addresses that are in a load-balancer pool.
+    pub(super) nodes_in_pools: BTreeSet<IpAddr>,
     pub(super) entries: BTreeMap<ObjectKey, Entry>,
     pub(super) claims: Claims,
     changed: BTreeSet<ObjectKey>,
@@ -36,6 +38,7 @@ impl Services {
             local_node: LocalNode::default(),
             ranges: ClusterRanges::default(),
             denies_pods: false,
+            nodes_in_pools: BTreeSet::new(),
             entries: BTreeMap::new(),
             claims: Claims::default(),
             changed: BTreeSet::new(),
@@ -63,7 +66,24 @@ impl Services {
             let affects_all = self.denies_pods != denies_pods;
             (self.ranges, self.denies_pods) = (ranges, denies_pods);
             let services = self.entries.values().filter_map(|it| it.service.as_ref());
-            let affected = services.filter(|it| affects_all || !it.external_ips.is_empty());
+            let is_allocated =
+                |it: &Service| self.config.load_balancers.addresses_of(it).count() > 0;
+            let affected = services
+                .filter(|it| affects_all || !it.external_ips.is_empty() || is_allocated(it));
+            self.changed.extend(affected.map(|it| it.key.clone()));
+        }
+    }
+
+    /// A Service may have such an address in its status, but its other ports stay the node's.
+    pub fn set_node_addresses(&mut self, addresses: impl Iterator<Item = IpAddr>) {
+        let config = &self.config.load_balancers;
+        let in_pools = addresses
+            .filter(|&ip| config.pool_of(ip).is_some())
+            .collect();
+        if self.nodes_in_pools != in_pools {
+            self.nodes_in_pools = in_pools;
+            let services = self.entries.values().filter_map(|it| it.service.as_ref());
+            let affected = services.filter(|it| !it.load_balancer_ips.is_empty());
             self.changed.extend(affected.map(|it| it.key.clone()));
         }
     }
@@ -126,6 +146,10 @@ impl Services {
 
     pub fn service(&self, key: &ObjectKey) -> Option<&Arc<Service>> {
         self.entries.get(key)?.service.as_ref()
+    }
+
+    pub fn slices(&self, key: &ObjectKey) -> &[Arc<EndpointSlice>] {
+        self.entries.get(key).map_or(&[], |entry| &entry.slices)
     }
 
     /// The Services in order of namespace and name, from `start` on.

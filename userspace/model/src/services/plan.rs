@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::Hasher;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use fairlead_abi::{MemberFlags, Protocol, ServicePortId};
@@ -38,7 +38,8 @@ pub struct Plan {
 pub struct PortPlan {
     pub id: ServicePortId,
     pub family: Family,
-    /// `None` for the catch-all, which rejects whatever else is sent to the ClusterIP.
+    /// `None` for the catch-all, which rejects whatever else is sent to the ClusterIP or to an
+    /// address from our pools.
     pub port: Option<ServicePort>,
     pub selection: Selection,
     pub algorithm: Algorithm,
@@ -164,11 +165,23 @@ impl Services {
                     self.plan_port(service, port, family, selection, targets, &source_ranges);
                 plan.ports.push(port);
             }
-            if self.wins(&Target::catch_all(cluster_ip), &mut plan) {
-                plan.ports.push(catch_all(&service.key, cluster_ip));
-            }
+            let own = Some(Target::catch_all(cluster_ip)).filter(|it| self.wins(it, &mut plan));
+            let targets = own.into_iter().chain(self.pool_catch_alls(service, family));
+            plan.ports.extend(catch_all(&service.key, family, targets));
         }
         plan
+    }
+
+    /// Of the Services that share an address, the oldest has its catch-all.
+    fn pool_catch_alls(&self, service: &Service, family: Family) -> impl Iterator<Item = Target> {
+        Target::pool_catch_alls(service, &self.config).filter(move |target| {
+            let ip = target.address.ip();
+            Family::of(ip) == family
+                && self.claims.winner(target) == Some(&service.key)
+                && !(self.nodes_in_pools.contains(&ip) || self.ranges.contains(ip))
+                && !service.cluster_ips.contains(&ip)
+                && !self.config.load_balancers.needed_hosts.contains(&ip)
+        })
     }
 
     fn algorithm(&self, service: &Service) -> Algorithm {
@@ -314,26 +327,30 @@ fn port_count(service: &Service) -> usize {
     service.ports.len() * service.cluster_ips.len()
 }
 
-fn catch_all(service: &ObjectKey, cluster_ip: IpAddr) -> PortPlan {
-    let family = Family::of(cluster_ip);
-    PortPlan {
+fn catch_all(
+    service: &ObjectKey,
+    family: Family,
+    targets: impl Iterator<Item = Target>,
+) -> Option<PortPlan> {
+    let frontends = Vec::from_iter(targets.map(|target| FrontendPlan {
+        target,
+        verdicts: Verdicts::same(Verdict::Reject),
+        restricted: false,
+        direct_return: false,
+        keeps_pod_source: false,
+        refuses_detours: false,
+    }));
+    (!frontends.is_empty()).then(|| PortPlan {
         id: port_id(service, "", Protocol::ANY, family),
         family,
         port: None,
         selection: Selection::default(),
         algorithm: Algorithm::default(),
-        frontends: vec![FrontendPlan {
-            target: Target::catch_all(cluster_ip),
-            verdicts: Verdicts::same(Verdict::Reject),
-            restricted: false,
-            direct_return: false,
-            keeps_pod_source: false,
-            refuses_detours: false,
-        }],
+        frontends,
         affinity_seconds: 0,
         members: BTreeMap::new(),
         source_ranges: Vec::new(),
-    }
+    })
 }
 
 /// Ids are pinned in the kernel: a change here would end all affinity at an upgrade.

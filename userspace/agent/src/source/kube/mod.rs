@@ -1,5 +1,6 @@
 //! Objects from the API server, and the few things that the agent writes back.
 
+mod allocation;
 mod api;
 mod condition;
 mod events;
@@ -24,6 +25,7 @@ use super::update::{Update, Updates};
 use crate::health::Health;
 use crate::metrics::Metrics;
 use crate::options::{Mode, Options};
+pub use allocation::AllocationApi;
 use api::{Api, Credentials};
 pub use condition::NetworkCondition;
 pub use events::Events;
@@ -39,6 +41,7 @@ pub struct Handles {
     pub events: Events,
     pub pods: Option<PodReader>,
     pub condition: NetworkCondition,
+    pub allocation: Option<AllocationApi>,
 }
 
 /// Starts watching the cluster. It fails only if the credentials or URLs are unusable: an API
@@ -65,6 +68,7 @@ pub async fn spawn(
     Ok(Handles {
         events: Events::spawn(api.clone(), node.clone()),
         condition: NetworkCondition::spawn(api.clone(), node.clone(), health),
+        allocation: Some(AllocationApi::new(api.clone(), options)),
         pods: Some(PodReader::new(api)),
     })
 }
@@ -116,6 +120,7 @@ fn spawn_watchers(
 /// Filters out, at the server, objects that the agent would not use.
 fn selector(kind: Kind, options: &Options) -> Config {
     let needs_other_nodes = options.mode == Mode::Full
+        || options.load_balancers.config.is_on()
         || (options.detect_local == PodDetection::ClusterRanges
             && options.cluster_cidrs.is_empty());
     let all = Config::default();
