@@ -104,10 +104,10 @@ fn serve(mut stream: &TcpStream, nodes: usize, answers: &Answers) -> anyhow::Res
         let page = number("continue=")..nodes.min(number("continue=") + number("limit="));
         let next = (page.end < nodes).then(|| page.end.to_string());
         let body = json!({"metadata": {"continue": next}, "items": Vec::from_iter(page.map(pod))});
+        let body = body.to_string();
         return Ok(write!(
             stream,
-            "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{}",
-            body.to_string()
+            "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{body}"
         )?);
     };
     let head = format!(

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 fn status_shows_a_thousand_nodes_with_skew_and_each_problem_once() {
     let answer = |node: usize, _: &str| {
         let version = if node < 2 { "0.1.0" } else { "0.1.1" };
-        let problems = if node % 2 == 0 {
+        let problems = if node.is_multiple_of(2) {
             vec!["cannot reach \x1b[2Jnode7"]
         } else {
             Vec::new()

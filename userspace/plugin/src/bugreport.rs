@@ -15,6 +15,9 @@ use kube::api::LogParams;
 use crate::cluster::{Agent, Cluster, within};
 use crate::exec::described;
 
+/// Each with its name.
+type Files = Vec<(String, Vec<u8>)>;
+
 /// Each node's report is held in memory.
 const AT_ONCE: usize = 16;
 const REPORT_TIME: Duration = Duration::from_secs(120);
@@ -64,25 +67,23 @@ pub async fn write(cluster: &Cluster, file: Option<PathBuf>) -> Result<()> {
         }
     };
     let mut lacks_logs = false;
-    let store =
-        |Agent { node, .. }: &Agent,
-         outcome: Result<(Result<Vec<(String, Vec<u8>)>>, Result<String>)>| {
-            let (report, log) = outcome?;
-            let unwritable = || format!("cannot write {name}");
-            let mut files = report.unwrap_or_else(|error| {
-                note(&format!("warning: {node}: {error:#}"));
-                vec![("error.txt".into(), format!("{error:#}\n").into())]
-            });
-            lacks_logs |= log.is_err();
-            files.push(match log {
-                Ok(log) => ("agent.log".into(), log.into()),
-                Err(error) => ("agent.log.error.txt".into(), format!("{error:#}\n").into()),
-            });
-            (files
-                .iter()
-                .try_for_each(|(file, bytes)| add(node, file, bytes)))
-            .with_context(unwritable)
-        };
+    let store = |Agent { node, .. }: &Agent, outcome: Result<(Result<Files>, Result<String>)>| {
+        let (report, log) = outcome?;
+        let unwritable = || format!("cannot write {name}");
+        let mut files = report.unwrap_or_else(|error| {
+            note(&format!("warning: {node}: {error:#}"));
+            vec![("error.txt".into(), format!("{error:#}\n").into())]
+        });
+        lacks_logs |= log.is_err();
+        files.push(match log {
+            Ok(log) => ("agent.log".into(), log.into()),
+            Err(error) => ("agent.log.error.txt".into(), format!("{error:#}\n").into()),
+        });
+        (files
+            .iter()
+            .try_for_each(|(file, bytes)| add(node, file, bytes)))
+        .with_context(unwritable)
+    };
     cluster.for_each(AT_ONCE, collect, store).await?;
     (builder.into_inner().and_then(|mut to| to.flush()))
         .with_context(|| format!("cannot write {name}"))?;
