@@ -11,6 +11,9 @@ takeOver: false
 hostStack: auto
 # Routing between nodes: direct, vxlan, or auto for direct routes where they work and else VXLAN.
 routing: auto
+# WireGuard between nodes: "off", accept, send or strict. A new cluster can start at strict, which
+# needs clusterCIDRs. A running one moves one step for each finished rollout.
+encryption: "off"
 # XDP on the nodes' NICs: native, generic, "off", or auto for only drivers without side effects.
 xdp: auto
 # How outside traffic reaches a backend on another node: snat, or dsr for direct server return.

@@ -8,6 +8,7 @@ mod cluster;
 mod control_plane;
 mod devices;
 mod direct_return;
+mod encryption;
 mod flow_table;
 mod format_1;
 mod history;

@@ -53,6 +53,7 @@ fn live_blocks() -> BTreeSet<String> {
         let options = DatapathOptions {
             max_flows: Some(1024),
             log_level,
+            encrypts: true,
             deferred_programs: programs::TC.to_vec(),
             ..Default::default()
         };
@@ -102,15 +103,7 @@ fn clsact_sctp_and_devices_on_6_1() {
     });
 }
 
-#[test]
-fn services_and_policy_on_6_12() {
-    on_kernel(Kernel::V6_12, || {
-        let lab = Lab::builder().nodes(1).start();
-        policy_denies(&lab, &lab.node(0).pod("near"));
-    });
-}
-
-fn policy_denies(lab: &Lab, web: &Pod) {
+pub fn policy_denies(lab: &Lab, web: &Pod) {
     let node = lab.node(0);
     let stranger = node.pod("stranger");
     let service = lab.service("guarded").exposed().backends([web]);

@@ -47,6 +47,7 @@ mod sync;
 pub mod verifier;
 pub mod vm;
 mod wait;
+pub mod wireguard;
 mod wiring;
 
 pub use addresses::Family;

@@ -28,6 +28,10 @@ spec:
       expression: dyn(object)
     - name: old
       expression: dyn(oldObject)
+    - name: newAnnotations
+      expression: variables.new.metadata.?annotations.orValue({})
+    - name: oldAnnotations
+      expression: variables.old.metadata.?annotations.orValue({})
     - name: newConditions
       expression: variables.new.status.?conditions.orValue([])
     - name: oldConditions
@@ -40,11 +44,11 @@ spec:
       reason: Forbidden
       message: a Fairlead agent may change only its own Node
     # The API server resets the spec in a write to the status, but keeps labels and the like.
-    {{- range $part, $free := dict "metadata" "managedFields" "status" "conditions" }}
+    {{- range $part, $free := dict "metadata" (list "managedFields" "annotations") "status" (list "conditions") }}
     - expression: >-
         variables.isEvent ||
         [variables.new.{{ $part }}, variables.old.{{ $part }}].all(fields, fields.all(field,
-          field == "{{ $free }}" ||
+          field in {{ toJson $free }} ||
           field in variables.new.{{ $part }} && field in variables.old.{{ $part }} &&
           variables.new.{{ $part }}[field] == variables.old.{{ $part }}[field]))
       reason: Forbidden
@@ -52,12 +56,20 @@ spec:
     {{- end }}
     - expression: >-
         variables.isEvent ||
+        [variables.newAnnotations, variables.oldAnnotations].all(given, given.all(name,
+          name == "fairlead.io/wireguard-key" ||
+          name in variables.newAnnotations && name in variables.oldAnnotations &&
+          variables.newAnnotations[name] == variables.oldAnnotations[name]))
+      reason: Forbidden
+      message: a Fairlead agent may change only its WireGuard key, and no other metadata of its Node
+    - expression: >-
+        variables.isEvent ||
         variables.newConditions.filter(c, c.type != "NetworkUnavailable") ==
         variables.oldConditions.filter(c, c.type != "NetworkUnavailable")
       reason: Forbidden
       message: a Fairlead agent may change only the NetworkUnavailable condition, and no other condition of its Node
     - expression: >-
-        variables.isEvent ||
+        variables.isEvent || variables.newConditions == variables.oldConditions ||
         variables.newConditions.filter(c, c.type == "NetworkUnavailable").map(c, c.status) == ["False"]
       reason: Forbidden
       message: a Fairlead agent may set NetworkUnavailable only to False

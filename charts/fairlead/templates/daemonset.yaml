@@ -21,6 +21,13 @@
 {{- if and (not $full) (eq .Values.forwarding "dsr") }}
 {{- fail "forwarding=dsr needs mode=full. Beside another CNI, use forwarding=snat" }}
 {{- end }}
+{{- $encryption := .Values.encryption | default "off" }}
+{{- if and (not $full) (ne $encryption "off") }}
+{{- fail "encryption needs mode=full" }}
+{{- end }}
+{{- if and (eq $encryption "strict") (not .Values.clusterCIDRs) }}
+{{- fail "encryption=strict needs clusterCIDRs, the ranges that all pods' addresses are in" }}
+{{- end }}
 {{- $strategy := .Values.updateStrategy | default dict }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -104,6 +111,9 @@ spec:
             {{- end }}
             {{- if eq (toString .Values.flowHistory) "false" }}
             - --flow-history=false
+            {{- end }}
+            {{- if ne $encryption "off" }}
+            - --encryption={{ $encryption }}
             {{- end }}
             {{- if .Values.takeOver }}
             - --take-over

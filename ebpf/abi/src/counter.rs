@@ -52,6 +52,8 @@ slots! {
         DnsMalformed = 16, "dns_malformed";
         /// Packets of answers that were delivered unread, because an earlier part was missing.
         DnsUnread = 17, "dns_unread";
+        /// Packets that strict encryption would drop.
+        Unencrypted = 18, "unencrypted";
     }
 }
 
@@ -105,6 +107,8 @@ slots! {
         Detour = 24, "detour";
         /// A TCP segment of a DNS answer that has overtaken an earlier one. TCP sends it again.
         DnsOutOfOrder = 25, "dns_out_of_order";
+        /// Under strict encryption, pod traffic between nodes on another device than WireGuard's.
+        Unencrypted = 26, "unencrypted";
     }
 }
 

@@ -122,6 +122,9 @@ macro_rules! with_maps {
                     Fixed(1 << 12), Programs, Unreported => Table;
                 HISTORY_EPOCH HistoryEpoch history_epoch: Array<u32, HistoryEpoch>,
                     Fixed(1), Agent, Unreported => Table;
+                /// When the last packet passed that strict encryption would drop.
+                LAST_UNENCRYPTED LastUnencrypted last_unencrypted: Array<u32, Tick>,
+                    Fixed(1), Programs, Unreported => Table;
                 /// Indexed by `Counter`.
                 COUNTERS Counters counters: PerCpuArray<u32, u64>,
                     Fixed(64), Programs, Unreported => Table;
@@ -346,6 +349,9 @@ pub const SCRATCH: &str = "scratch";
 pub const PREEMPTIBLE: &str = "PREEMPTIBLE";
 /// How many runs can then be under way on one CPU.
 pub const PREEMPTIBLE_SCRATCH_SLOTS: u32 = 16;
+
+/// A `u8` set at load, to 1 unless encryption is off.
+pub const ENCRYPTS: &str = "ENCRYPTS";
 
 /// A `u8` set at load: the format of the flow tables that are being replaced, or 0.
 pub const OLD_FORMAT: &str = "OLD_FORMAT";

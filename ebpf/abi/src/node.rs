@@ -90,6 +90,10 @@ flags! {
         PREROUTING = 3,
         /// Some ranges have the flag `IPSEC`.
         IPSEC = 4,
+        /// The node has a WireGuard device, and its programs look for unencrypted packets.
+        ENCRYPTION = 5,
+        /// They drop those.
+        ONLY_ENCRYPTED = 6,
         /// The chain and routes that [`prerouting`](crate::prerouting)'s probes need are in place.
         PROBES_PREROUTING = 9,
     }
@@ -167,10 +171,12 @@ flags! {
     DeviceFlags(u16) {
         /// Whatever arrives here counts as coming from a pod.
         PODS = 0,
-        /// Our VXLAN device.
+        /// Our VXLAN or WireGuard device.
         TUNNEL = 1,
         /// A port of another CNI's bridge.
         BRIDGE_PORT = 2,
+        /// Our WireGuard device.
+        ENCRYPTED = 3,
         /// A tunnel without one remote address, such as `tunl0`. It takes that from the packet's
         /// route, so the kernel must route each packet.
         MULTIPOINT = 4,
@@ -229,6 +235,8 @@ flags! {
         IPSEC = 8,
         /// A Service's external or load-balancer IP.
         EXTERNAL = 9,
+        /// Another node's primary address, whose traffic with pods is to be encrypted.
+        WIREGUARD_PEER = 10,
         /// A node on our link, or its pods, that we reach through the tunnel. It may send directly.
         TUNNELLED_NEIGHBOUR = 12,
         /// Probes found that the link drops pods' addresses, as it would a frontend's in a reply.

@@ -1,6 +1,6 @@
 //! The slow path: the run of a packet that the fast path has left, from start to end.
 
-use fairlead_abi::{DropReason, RangeFlags, V4};
+use fairlead_abi::{DropReason, RangeFlags, Tick, V4};
 
 use crate::headers::PacketFlags;
 use crate::outcome::{Outcome, Step, drops_unknown};
@@ -41,6 +41,28 @@ pub fn slow_path<P: Packet, T: Tables>(
         }
         _ => Outcome::Pass,
     }
+}
+
+/// Drops and reports a packet that [`forbids`](crate::encryption::forbids) has found.
+#[inline(always)]
+pub fn refuse_unencrypted<P: Packet, T: Tables>(
+    packet: &mut P,
+    tables: &mut T,
+    scratch: &mut Scratch,
+) -> Outcome {
+    #[inline(never)]
+    fn describe<const N: usize, P: Packet>(packet: &mut P, work: &mut Work<N>, now: Tick) {
+        work.now = now;
+        work.clear();
+        let _ = parse::packet(packet, &mut work.headers);
+        report::prepare(packet, work, DropReason::Unencrypted as u8);
+    }
+    match packet.ether_type() {
+        ETHER_IPV4 => describe(packet, &mut scratch.v4, tables.now()),
+        _ => describe(packet, &mut scratch.v6, tables.now()),
+    }
+    tables::increment(tables, DROPS, DropReason::Unencrypted as u8);
+    Outcome::Drop(DropReason::Unencrypted)
 }
 
 #[inline(always)]

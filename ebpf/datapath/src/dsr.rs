@@ -2,7 +2,7 @@
 //! addresses it to the backend itself, so that the cluster's routes find the backend's node. That
 //! node decapsulates it, and translates it as if the client had sent it there.
 
-use fairlead_abi::{Backend, ChoiceFlags, DropReason, Port, Protocol, RangeFlags};
+use fairlead_abi::{Backend, ChoiceFlags, DropReason, Port, Protocol, RangeFlags, SettingsFlags};
 
 use crate::addresses::{self, IN_CLUSTER};
 use crate::outcome::{Step, ensure};
@@ -52,7 +52,12 @@ pub fn decapsulate<const N: usize, P: Packet, T: Tables>(
     let is_shrunk = packet.shrink(vxlan::overhead::<N>());
     ensure(is_shrunk, DropReason::RewriteFailed)?;
     work.set(WorkFlags::DSR_DECAPSULATED, true);
-    parse::packet(packet, &mut work.headers)
+    parse::packet(packet, &mut work.headers)?;
+    // No node encapsulates a pod's packet, and the outer one may have come unencrypted.
+    let inner = &work.headers.key.tuple.source;
+    let is_forged = work.settings.flags.has(SettingsFlags::ONLY_ENCRYPTED)
+        && addresses::range_flags(tables, &mut work.keys.range, inner).has(RangeFlags::PODS);
+    ensure(!is_forged, DropReason::Unencrypted)
 }
 
 /// Whether a decapsulated packet replaces the flow that it found. It does if that flow would send

@@ -22,6 +22,7 @@ mod words;
 
 // Operations with their own inputs and outputs.
 mod addresses;
+pub mod encryption;
 mod entry;
 mod fib;
 mod flow_state;
@@ -72,7 +73,7 @@ mod source_port;
 mod dispatch;
 mod fast_path;
 
-pub use dispatch::slow_path;
+pub use dispatch::{refuse_unencrypted, slow_path};
 pub use fast_path::forward as fast_path;
 pub use outcome::Outcome;
 pub use packet::{

@@ -6,6 +6,7 @@
 
 mod answers;
 mod clock;
+mod encryption;
 mod fib;
 mod flow_table;
 mod format_1;
@@ -33,11 +34,20 @@ const ETHERNET: u32 = 14;
 
 #[inline(always)]
 fn run(packet: &mut impl Packet) -> Option<Outcome> {
+    if encryption::forbids(packet) {
+        return encryption::refuse(packet);
+    }
     if let Some(outcome) = fast_path(packet, &mut maps::Maps) {
         return Some(outcome);
     }
     let slot = scratch::take()?;
     let outcome = slow_path(packet, &mut maps::Maps, &mut slot.scratch);
+    finish(slot);
+    Some(outcome)
+}
+
+#[inline(always)]
+fn finish(slot: &'static mut scratch::Slot) {
     if slot.scratch.has_report() {
         let result = send_report(slot.scratch.index());
         // SAFETY: it is empty. It keeps the compiler from dropping the function's result.
@@ -46,7 +56,6 @@ fn run(packet: &mut impl Packet) -> Option<Outcome> {
         };
     }
     scratch::release(slot);
-    Some(outcome)
 }
 
 /// A global function, which the verifier checks once.
@@ -100,7 +109,9 @@ tc_programs! {
 #[xdp(frags)]
 #[inline(always)]
 pub fn xdp_forward(context: XdpContext) -> u32 {
-    match run(&mut Frame::new(&context)) {
+    let mut frame = Frame::new(&context);
+    match run(&mut frame) {
+        Some(Outcome::Redirected) if encryption::forbids_sending(&frame) => xdp_action::XDP_DROP,
         Some(Outcome::Redirected) => xdp_action::XDP_TX,
         Some(Outcome::Drop(_)) => xdp_action::XDP_DROP,
         Some(Outcome::Pass | Outcome::Received | Outcome::Consumed) | None => xdp_action::XDP_PASS,

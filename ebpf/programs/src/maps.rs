@@ -104,7 +104,17 @@ pub struct Maps;
 
 #[inline(always)]
 pub fn count(counter: Counter) {
-    let count = look_up(map(TableId::Counters), &(counter as u32)).cast::<u64>();
+    increment(TableId::Counters, counter as u32);
+}
+
+#[inline(always)]
+pub fn count_drop(reason: DropReason) {
+    increment(TableId::Drops, reason as u32);
+}
+
+#[inline(always)]
+fn increment(table: TableId, slot: u32) {
+    let count = look_up(map(table), &slot).cast::<u64>();
     // SAFETY: the verifier checks the access.
     if let Some(count) = unsafe { count.as_mut() } {
         *count = count.wrapping_add(1);

@@ -169,7 +169,16 @@ fn an_agent_may_write_only_what_it_needs_on_its_own_node() {
         .for_each(|node| mark_unavailable(&lab, node));
     is_denied(patch(&bound, "node2", &clear), "only its own Node").unwrap();
     is_denied(patch(&unbound, "node1", &clear), "bound to its pod").unwrap();
-    patch(&bound, "node1", &clear).unwrap();
+    let key =
+        |value: Value| json!({"metadata": {"annotations": {"fairlead.io/wireguard-key": value}}});
+    is_denied(
+        patch(&bound, "node2", &key("a".into())),
+        "only its own Node",
+    )
+    .unwrap();
+    for change in [key("a".into()), key(Value::Null), clear] {
+        patch(&bound, "node1", &change).unwrap();
+    }
 
     let address = |family| {
         let address = lab.node(1).ip(family);

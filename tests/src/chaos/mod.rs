@@ -17,6 +17,9 @@ use std::time::{Duration, Instant};
 use clap::ValueEnum;
 use fastrand::Rng;
 
+pub use self::load::Load;
+pub use self::testbed::Testbed;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Scenario {
     /// Send SYNs and one-way UDP, ten times what the flow table holds.

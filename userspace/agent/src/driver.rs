@@ -83,6 +83,7 @@ impl Driver {
                 Some(query) = clients.queries.recv() => match query {
                     Query::Core(read) => read(&self.core, &self.services.tables),
                     Query::PolicyTables(read) => policy_queries.push(read),
+                    Query::CheckNetwork => self.handle(Input::Kernel(fairlead_core::input::KernelEvent::HostChanged)),
                 },
                 () = until(self.core.next_deadline()) => {}
             }

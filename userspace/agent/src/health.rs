@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fairlead_api::HostStackStatus;
+use fairlead_api::{EncryptionStatus, HostStackStatus};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
@@ -26,6 +26,7 @@ struct State {
     node_eligible: bool,
     problems: BTreeMap<String, String>,
     host_stack: Option<HostStackStatus>,
+    encryption: Option<EncryptionStatus>,
     heartbeats: BTreeMap<&'static str, Instant>,
 }
 
@@ -132,6 +133,14 @@ impl Health {
     /// For `fairlead status` and `explain`.
     pub fn set_host_stack(&self, status: HostStackStatus) {
         self.state.lock().host_stack = Some(status);
+    }
+
+    pub fn set_encryption(&self, status: Option<EncryptionStatus>) {
+        self.state.lock().encryption = status;
+    }
+
+    pub fn encryption(&self) -> Option<EncryptionStatus> {
+        self.state.lock().encryption.clone()
     }
 
     pub fn host_stack(&self) -> Option<HostStackStatus> {

@@ -8,6 +8,7 @@ mod disk;
 mod dns;
 pub mod doctor;
 mod driver;
+mod encryption;
 pub mod health;
 mod history;
 pub mod http;

@@ -72,6 +72,7 @@ impl Observer {
                 .map(|silence| silence.as_secs()),
             objects: self.metrics.objects(),
             host_stack: self.health.host_stack(),
+            encryption: self.health.encryption(),
             load_balancers: (options.load_balancers.config.is_on())
                 .then(|| self.load_balancers.status(&options.node_name)),
             problems: (self.health.problems().into_iter())

@@ -23,6 +23,8 @@ pub type ReadPolicy = Box<dyn FnOnce(&PolicyTables) + Send>;
 pub enum Query {
     Core(ReadCore),
     PolicyTables(ReadPolicy),
+    /// Something has changed that netlink does not announce.
+    CheckNetwork,
 }
 
 /// The driver's end. CNI has a queue of its own, so that no query delays a pod.
@@ -62,6 +64,10 @@ impl Queries {
         // If it cannot be sent, `reply` is dropped with it.
         let _ = self.cni.send((request, reply)).await;
         response.await.ok().context(STOPPING)
+    }
+
+    pub async fn check_network(&self) {
+        let _ = self.queries.send(Query::CheckNetwork).await;
     }
 
     pub async fn core<T: Send + 'static>(

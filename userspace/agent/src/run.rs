@@ -133,7 +133,13 @@ fn assemble(
         sysctls.clone(),
         node::config::xdp(options),
     )?;
-    let network = NetworkWriter::new(options, network, conflist.clone(), health.clone())?;
+    let network = NetworkWriter::new(
+        options,
+        network,
+        conflist.clone(),
+        api.wireguard_key,
+        health.clone(),
+    )?;
     let pods = PodWriter {
         wiring: Arc::new(PodWiring::new(maps, hooks.clone(), sysctls)),
         files: PodFiles::at(&options.state_dir),
@@ -176,7 +182,12 @@ fn assemble(
         network: Worker::spawn("node", health.heartbeat("node network"), network)?,
         cni_writer: pods.clone(),
         pods: Worker::spawn("pods", health.heartbeat("pod"), pods)?,
-        probe_targets: ProbeTargets::start(options.vxlan_port, health, metrics, inputs.clone())?,
+        probe_targets: ProbeTargets::start(
+            node::config::tunnel_port(options),
+            health,
+            metrics,
+            inputs.clone(),
+        )?,
         load_balancers,
         reports,
         pod_reader: api.pods,

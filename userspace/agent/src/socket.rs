@@ -174,6 +174,11 @@ impl Server {
                     .monitor(&filter, &verdicts, audited, answer)
                     .await?;
             }
+            Request::RotateKey => {
+                let key =
+                    crate::encryption::rotate(&self.observer.status().await, &self.queries).await?;
+                answer.send(Response::PublicKey(key)).await?;
+            }
             Request::LogLevel { verbosity } => {
                 if let Some(verbosity) = verbosity {
                     logging::set_verbosity(verbosity);

@@ -160,6 +160,9 @@ pub struct PathExit {
     pub kind: ExitKind,
     pub device: Option<String>,
     pub gateway: Option<IpAddr>,
+    /// For a packet that leaves a node with encryption.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encrypted: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

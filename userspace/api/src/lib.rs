@@ -8,6 +8,7 @@
 mod client;
 pub mod cni;
 mod doctor;
+mod encryption;
 mod explain;
 mod flow;
 mod history;
@@ -24,6 +25,7 @@ use std::path::{Path, PathBuf};
 #[cfg(unix)]
 pub use client::{Client, ClientError, Responses};
 pub use doctor::*;
+pub use encryption::EncryptionStatus;
 pub use explain::*;
 pub use flow::*;
 pub use history::*;

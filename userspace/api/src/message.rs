@@ -53,12 +53,14 @@ pub enum Request {
     },
     /// Sets the verbosity of the log if one is given. Answered by the one now in force.
     LogLevel { verbosity: Option<u8> },
+    /// Gives the node a new WireGuard key. Answered by its public half.
+    RotateKey,
 }
 
 impl Request {
     pub fn is_read_only(&self) -> bool {
         match self {
-            Self::Cni(_) => false,
+            Self::Cni(_) | Self::RotateKey => false,
             Self::LogLevel { verbosity } => verbosity.is_none(),
             Self::Status
             | Self::ListServices { .. }
@@ -108,6 +110,7 @@ pub enum Response {
     LogLevel {
         verbosity: u8,
     },
+    PublicKey(String),
     /// The answer is complete. Without this line it was truncated.
     Done,
     Failed {

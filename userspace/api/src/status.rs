@@ -29,6 +29,9 @@ pub struct Status {
     /// None without a pool.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub load_balancers: Option<crate::LoadBalancerStatus>,
+    /// None if it is off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub encryption: Option<crate::EncryptionStatus>,
     /// What is wrong at present.
     pub problems: Vec<String>,
     #[serde(flatten)]
@@ -47,6 +50,9 @@ pub struct ObjectCounts {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct DatapathStatus {
+    /// Since the last packet that strict encryption would drop.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds_since_unencrypted: Option<u64>,
     pub attachments: Vec<Attachment>,
     /// The NICs that have no XDP program, each with the reason.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]

@@ -188,6 +188,10 @@ Examples:
         #[command(flatten)]
         common: Common,
     },
+    /// Give this node a new WireGuard key; its traffic with other nodes stops for a few seconds
+    #[command(after_help = "Examples:
+  fairlead rotate-key")]
+    RotateKey(Common),
     /// Remove all that Fairlead put on this node; stop the agent first
     #[command(after_help = "Examples:
   fairlead cleanup

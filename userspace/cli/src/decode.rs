@@ -168,6 +168,7 @@ show! {
     NameIds => |it| json!({"exact": it.exact.0, "wildcard": it.wildcard.0}),
     ResolverFlags => |it| flags!(ResolverFlags, it),
     DnsSettings => |it| json!({"grace": it.grace, "lastName": it.last_name.0}),
+    Tick => |it| json!(it.0),
     MapId => |it| json!(it.0),
     AffinityKey => |it| json!({
         "servicePort": service_port(it.service_port), "client": it.client.ip(),

@@ -104,6 +104,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::LogLevel { verbosity, common } => query(&common, |agent, out| {
             queries::log_level(agent, verbosity, out)
         }),
+        Command::RotateKey(common) => query(&common, queries::rotate_key),
         Command::Cleanup(cleanup) => cleanup.run().map(|()| ExitCode::SUCCESS),
         Command::Query(common) => queries::relay(&client(&common)).map(|()| ExitCode::SUCCESS),
         Command::Probe(probe) => probe.run().map(|()| ExitCode::SUCCESS),

@@ -133,6 +133,15 @@ pub fn log_level(agent: &Client, verbosity: Option<u8>, out: &mut Output) -> Res
     })
 }
 
+pub fn rotate_key(agent: &Client, out: &mut Output) -> Result<()> {
+    let Response::PublicKey(key) = agent.call(&Request::RotateKey)? else {
+        bail!("the agent's answer is not a key");
+    };
+    out.one(&serde_json::json!({ "publicKey": key }), |text, _| {
+        writeln!(text, "{key}")
+    })
+}
+
 /// `fairlead query`: passes one request from standard input to the agent, and its answer back.
 pub fn relay(agent: &Client) -> Result<()> {
     let mut stdout = io::stdout().lock();

@@ -220,6 +220,11 @@ fn next_hop(exit: &PathExit, node: &str) -> String {
         .gateway
         .map(|ip| format!(" via {ip}"))
         .unwrap_or_default();
+    let via = match exit.encrypted {
+        Some(true) => via + ", encrypted",
+        Some(false) => via + ", not encrypted",
+        None => via,
+    };
     match exit.kind {
         ExitKind::Pod => format!("into the pod, by {device}"),
         ExitKind::Node => format!("into {node}'s host stack"),

@@ -3,6 +3,7 @@
 
 pub mod archive;
 pub mod doctor;
+pub mod encryption;
 pub mod explain;
 pub mod flows;
 pub mod history;

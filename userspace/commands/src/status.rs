@@ -54,6 +54,9 @@ fn summary(status: &Status, text: &mut dyn Write) -> io::Result<()> {
             table.row(["Also:", rule])?;
         }
     }
+    if let Some(encryption) = &status.encryption {
+        table.row(["Encryption:", &crate::encryption::describe(encryption)])?;
+    }
     for (device, reason) in &status.datapath.without_xdp {
         table.row(["No XDP:", &format!("{device}: {reason}")])?;
     }

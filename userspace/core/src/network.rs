@@ -177,7 +177,7 @@ impl NetworkState {
             out.push(Change::Exit(error.clone()));
             return None;
         }
-        self.is_set_up = true;
+        self.is_set_up |= !outcome.as_ref().is_ok_and(|it| it.lacks_encryption);
         let converged = error.is_none() && outcome.as_ref().is_ok_and(|it| it.converged);
         self.schedule.set_converged(converged, took, now);
         let problems = outcome.iter().flat_map(|it| it.problems.iter().cloned());
@@ -186,7 +186,7 @@ impl NetworkState {
         out.repaired(applied.repaired, "the node's network");
         out.push(Change::SetProbeTargets(applied.probe_targets));
         // Without the CNI configuration no pod starts, so none should be scheduled here.
-        if !self.is_proxy && applied.conflist_error.is_none() {
+        if self.is_set_up && !self.is_proxy && applied.conflist_error.is_none() {
             out.report(Report::CanAddPods(!applied.pod_network.ranges.is_empty()));
         }
         Some(applied.pod_network)

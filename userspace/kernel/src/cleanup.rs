@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use fairlead_model::address::Family;
-use fairlead_model::network::{HOST_DEVICE, TUNNEL_DEVICE, is_pod_device};
+use fairlead_model::network::{HOST_DEVICE, TUNNEL_DEVICE, WIREGUARD_DEVICE, is_pod_device};
 
 use crate::error::Result;
 use crate::hooks::{Hook, PinnedLinks};
@@ -51,7 +51,9 @@ impl Cleanup {
         }
         let pinned = PinnedLinks::of(&self.pins);
         for link in netlink.links()?.into_values() {
-            if is_pod_device(&link.name) || [HOST_DEVICE, TUNNEL_DEVICE].contains(&&*link.name) {
+            if is_pod_device(&link.name)
+                || [HOST_DEVICE, TUNNEL_DEVICE, WIREGUARD_DEVICE].contains(&&*link.name)
+            {
                 netlink.delete_link(&link.name)?;
                 continue;
             }

@@ -29,6 +29,8 @@ pub struct DatapathOptions {
     pub sysctls: Option<Sysctls>,
     /// The most detailed level that the programs log at. With none the verifier removes the code.
     pub log_level: Option<tracing::Level>,
+    /// Whether the programs look for unencrypted packets.
+    pub encrypts: bool,
     /// Programs that are loaded only when first asked for.
     pub deferred_programs: Vec<&'static str>,
 }
@@ -75,6 +77,7 @@ impl Datapath {
             object,
             bpffs,
             sizes,
+            encrypts: options.encrypts,
         };
         let has_resized = resize.run()?;
         let datapath = Self::load(object, Some(&pins), options)?;
@@ -113,6 +116,7 @@ impl Datapath {
 
     fn load(object: &[u8], pins: Option<&Pins>, options: &DatapathOptions) -> Result<Self> {
         let mut loader = Loader::new(options.flow_sizes()?, options.log_level);
+        loader.constants.encrypts = options.encrypts.into();
         let mut build = None;
         if let Some(pins) = pins {
             let selected = ProgramPins::select(&pins.programs(), (object, loader.constants))?;

@@ -34,6 +34,7 @@ mod test_maps;
 pub mod test_run;
 pub mod tracer;
 mod walk;
+pub mod wireguard;
 pub mod writer;
 pub mod xdp;
 

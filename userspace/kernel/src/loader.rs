@@ -22,6 +22,7 @@ pub(crate) struct Constants {
     /// That of the flow tables which are being replaced, or 0.
     pub old_format: u8,
     pub preemptible: u8,
+    pub encrypts: u8,
 }
 
 pub(crate) struct Loader {
@@ -55,6 +56,7 @@ impl Loader {
             constants: Constants {
                 log_level,
                 old_format: 0,
+                encrypts: 0,
                 preemptible: preflight::programs_are_preemptible().into(),
             },
             pins: BTreeMap::new(),
@@ -124,6 +126,7 @@ impl Loader {
             .override_global(aya_log::LEVEL, &constants.log_level, false)
             .override_global(registry::OLD_FORMAT, &constants.old_format, true)
             .override_global(registry::PREEMPTIBLE, &constants.preemptible, true)
+            .override_global(registry::ENCRYPTS, &constants.encrypts, true)
             .map_max_entries(registry::SCRATCH, scratch_slots);
         for (name, &size) in &self.sizes {
             loader.map_max_entries(name, size);

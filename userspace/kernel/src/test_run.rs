@@ -60,6 +60,7 @@ impl SteppedMove {
             object,
             bpffs,
             sizes: FlowSizes::both(max_flows),
+            encrypts: false,
         };
         resize.create_tables().map(Self)
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use fairlead_api::{Request, Response, Status, printable};
+use fairlead_commands::encryption;
 use fairlead_commands::output::Output;
 use fairlead_commands::service::joined;
 use fairlead_commands::status::age;
@@ -25,6 +26,8 @@ struct Report {
     /// The nodes that run each version.
     versions: BTreeMap<String, Vec<String>>,
     problems: Vec<Problem>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    encryption: Option<encryption::Rollout>,
 }
 
 #[derive(Serialize)]
@@ -157,6 +160,10 @@ impl Report {
             .into_iter()
             .map(|(problem, nodes)| Problem { problem, nodes }))
         .collect();
+        let agents = nodes.iter().filter(|it| it.pod.is_some());
+        report.encryption = encryption::rollout(&Vec::from_iter(
+            agents.map(|it| (&*it.node, it.status.as_ref())),
+        ));
         Self { nodes, ..report }
     }
 
@@ -212,6 +219,9 @@ impl Report {
                 "Version skew: {}",
                 printable(&Vec::from_iter(each).join("; "))
             )?;
+        }
+        if let Some(rollout) = &self.encryption {
+            writeln!(text, "Encryption: {}", printable(&rollout.summary))?;
         }
         for Problem { problem, nodes } in &self.problems {
             writeln!(

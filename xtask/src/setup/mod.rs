@@ -62,6 +62,8 @@ const PEERS: &[Package] = &[
     Package::with_program("conntrack", "conntrack"),
     Package::with_program("bpftool", "bpftool"),
     Package::with_file("containernetworking-plugins", "/usr/lib/cni/ptp"),
+    Package::with_program("wireguard-go", "wireguard-go"),
+    Package::with_program("wireguard-tools", "wg"),
 ];
 
 const KUBERNETES: conda::Environment = conda::Environment {

@@ -98,6 +98,10 @@ pub const fn of(reason: DropReason) -> (&'static str, &'static str) {
             "a TCP segment of a DNS answer came before an earlier one, and cannot be read yet",
             "none if it is rare, since the resolver sends it again. Otherwise look for loss on the way from the resolver",
         ),
+        DropReason::Unencrypted => (
+            "encryption is strict, and this packet of a pod is not on the WireGuard device",
+            "see `kubectl fairlead status`: the other node needs a Node with a key, and encryption at `send` or `strict`",
+        ),
         DropReason::Detour => (
             "a connection from inside the cluster would meet its frontend only after leaving its node, where policy cannot follow it",
             "connect to the ClusterIP or an address in the Node's status, list pods in the EndpointSlice, \

@@ -3,13 +3,15 @@
 use anyhow::{Result, bail};
 use fairlead_abi::maps::programs::FROM_POD;
 use fairlead_abi::{
-    Action, ChoiceFlags, Client, DropReason, Event, EventFlags, FlowFlags, FrontendKey, Port, Scope,
+    Action, ChoiceFlags, Client, DropReason, Event, EventFlags, FlowFlags, FrontendKey, Port,
+    Scope, SettingsFlags,
 };
 use fairlead_api::{
     ExitKind, ExplainRequest, Explanation, Failure, FlowEndpoint, FrontendMatch, PacketPath,
     PathExit, PolicyDecision, Verdict,
 };
 use fairlead_kernel::tracer::{Connection, Listener, Outcome, Trace, TraceResult};
+use fairlead_model::network::WIREGUARD_DEVICE;
 use fairlead_model::objects::{Direction, ObjectKey, protocol_name};
 use fairlead_model::services::{Plan, Warning};
 
@@ -85,6 +87,7 @@ impl Debugger {
         );
         for (trace, path) in result.traces.iter().zip(&mut paths) {
             model_reply(trace, path);
+            self.add_encryption(trace, path)?;
             path.next = self.next_node(request, trace, path, &names).await?;
         }
         let ends = (&source, &destination);
@@ -126,6 +129,16 @@ impl Debugger {
         };
         explanation.conclude();
         Ok(explanation)
+    }
+
+    fn add_encryption(&self, trace: &Trace, path: &mut PacketPath) -> Result<()> {
+        let settings = self.maps.settings.get(&0)?;
+        if let (Outcome::Network { device, .. }, Some(exit)) = (&trace.outcome, &mut path.exit)
+            && settings.is_some_and(|it| it.flags.has(SettingsFlags::ENCRYPTION))
+        {
+            exit.encrypted = Some(device == WIREGUARD_DEVICE);
+        }
+        Ok(())
     }
 
     /// The Service that has the destination as a narrowed external IP.
@@ -233,6 +246,7 @@ fn packet_path(trace: &Trace, result: &TraceResult, names: &Names) -> PacketPath
             kind,
             device: device.cloned(),
             gateway,
+            encrypted: None,
         })
     };
     let outcome = match &trace.outcome {

@@ -6,7 +6,9 @@ use std::path::Path;
 use anyhow::Result;
 use fairlead_abi::IfIndex;
 use fairlead_kernel::netlink::{Netlink, diagnostics};
-use fairlead_model::network::{HOST_DEVICE, Link, LinkKind, TUNNEL_DEVICE, is_pod_device};
+use fairlead_model::network::{
+    HOST_DEVICE, Link, LinkKind, TUNNEL_DEVICE, WIREGUARD_DEVICE, is_pod_device,
+};
 
 use super::finding::{Outcome, failed, ok, warning};
 
@@ -86,7 +88,7 @@ pub fn mtu(is_proxy: bool) -> Result<Outcome> {
     let devices_with_node_ip = (addresses.iter().filter(|it| own.contains(&it.ip())))
         .filter_map(|it| links.get(&it.device))
         .filter(|link| link.index != IfIndex::LOOPBACK && link.kind != LinkKind::Dummy)
-        .filter(|link| ![HOST_DEVICE, TUNNEL_DEVICE].contains(&&*link.name));
+        .filter(|link| ![HOST_DEVICE, TUNNEL_DEVICE, WIREGUARD_DEVICE].contains(&&*link.name));
     let uplinks = uplinks(&mut netlink)?;
     let underlay = devices_with_node_ip.min_by_key(|link| link.mtu);
     let Some(Link { name, mtu, .. }) = underlay.or(uplinks.iter().min_by_key(|it| it.mtu)) else {

@@ -5,7 +5,7 @@ use fairlead_api::Status;
 use fairlead_kernel::netlink::Netlink;
 use fairlead_kernel::network::probes::unanswered_pings;
 use fairlead_model::address::gateway_of;
-use fairlead_model::network::{HOST_DEVICE, TUNNEL_DEVICE};
+use fairlead_model::network::{HOST_DEVICE, Route, TUNNEL_DEVICE, WIREGUARD_DEVICE};
 use fairlead_model::probing::PROBLEM_PREFIX;
 use ipnet::IpNet;
 
@@ -28,10 +28,14 @@ pub fn check(status: Option<&Status>, is_proxy: bool) -> Result<Outcome> {
     let mut netlink = Netlink::open()?;
     let tunnel = netlink.link(TUNNEL_DEVICE)?.map(|link| link.index);
     let routes = netlink.routes()?.node.into_iter();
-    let routes = (routes.filter(|(_, route)| route.gateway.is_some())).map(|(range, route)| {
-        let by_tunnel = route.device == tunnel;
-        PeerRoute { range, by_tunnel }
-    });
+    let wireguard = netlink.link(WIREGUARD_DEVICE)?.map(|link| link.index);
+    let is_encrypted = |route: &Route| wireguard.is_some() && route.device == wireguard;
+    let routes = (routes.filter(|(_, route)| route.gateway.is_some() || is_encrypted(route))).map(
+        |(range, route)| {
+            let by_tunnel = route.device == tunnel || is_encrypted(&route);
+            PeerRoute { range, by_tunnel }
+        },
+    );
     let mut routes = Vec::from_iter(routes);
     routes.sort_by_key(|route| (route.by_tunnel, route.range));
     let direct = routes.iter().filter(|route| !route.by_tunnel).count();

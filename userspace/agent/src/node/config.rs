@@ -5,7 +5,7 @@ use std::time::Duration;
 use fairlead_abi::Timeouts;
 use fairlead_kernel::hooks::TcMechanism;
 use fairlead_kernel::network::XdpMode;
-use fairlead_model::network::{Config, Transport};
+use fairlead_model::network::{Config, Encryption, Transport, WIREGUARD_PORT};
 use fairlead_model::services::{self, AllowList};
 use ipnet::IpNet;
 
@@ -51,6 +51,7 @@ pub fn network(options: &Options) -> Config {
             Routing::Vxlan => Transport::Vxlan,
         },
         tunnel_port: options.vxlan_port,
+        encryption: options.encryption,
         pod_mtu: options.mtu.map(u32::from),
         masquerade: options.masquerade,
         cluster_ranges: options.cluster_cidrs.clone(),
@@ -58,6 +59,14 @@ pub fn network(options: &Options) -> Config {
         pod_detection: options.detect_local.clone(),
         serves_node_ports: Box::new(move |ip, primary| nodeport_addresses.admits(ip, primary)),
         timeouts: timeouts(&options.flow_timeouts),
+    }
+}
+
+/// The UDP port that pods' traffic goes to.
+pub fn tunnel_port(options: &Options) -> u16 {
+    match options.encryption >= Encryption::Send {
+        true => WIREGUARD_PORT,
+        false => options.vxlan_port,
     }
 }
 

@@ -24,6 +24,7 @@ pub fn open_datapath(options: &Options, unused_families: &[Family]) -> Result<Da
         unused_families: unused_families.to_vec(),
         sysctls: Some(Sysctls::new(&options.sysctl_dir, &options.state_dir)),
         log_level: options.datapath_log.then_some(tracing::Level::TRACE),
+        encrypts: options.encryption != fairlead_model::network::Encryption::Off,
         deferred_programs: [programs::TC, &[programs::XDP]].concat(),
     };
     let mut datapath = Datapath::open(objects::PROGRAMS, &options.bpffs, &settings)?;

@@ -4,7 +4,7 @@ use fairlead_abi::{Counter, DropReason};
 use fairlead_api::{Attachment, DatapathStatus, MapFill};
 use fairlead_kernel::hooks::{self, Hook, Hooks};
 use fairlead_kernel::netlink::Netlink;
-use fairlead_kernel::{Counting, Maps, Result};
+use fairlead_kernel::{Counting, Maps, Result, flows};
 
 /// A part that cannot be read is left empty.
 pub fn read(maps: &Maps, hooks: &Hooks, counting: Counting) -> DatapathStatus {
@@ -22,7 +22,9 @@ pub fn read(maps: &Maps, hooks: &Hooks, counting: Counting) -> DatapathStatus {
     let drops = DropReason::ALL
         .iter()
         .map(|&of| Ok((of.label().into(), maps.drops(of)?)));
+    let last = or_empty(maps.last_unencrypted.get(&0)).filter(|it| it.0 != 0);
     DatapathStatus {
+        seconds_since_unencrypted: last.map(|it| or_empty(flows::now()).since(it).into()),
         attachments: or_empty(attachments).into_iter().map(describe).collect(),
         without_xdp: hooks.without_xdp(),
         maps: fill.collect(),

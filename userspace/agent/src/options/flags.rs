@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueEnum};
+use fairlead_model::network::Encryption;
 use fairlead_model::objects::{Algorithm, Forwarding, Keyword};
 use fairlead_model::policy::Resolver;
 use ipnet::IpNet;
@@ -82,6 +83,9 @@ pub(super) struct Given {
     /// How pod traffic travels between nodes
     #[arg(long, default_value = "auto", help_heading = "Data path")]
     pub routing: Routing,
+    /// WireGuard between nodes. A running cluster moves one step for each rollout
+    #[arg(long, default_value = "off", value_parser = encryption(), help_heading = "Data path")]
+    pub encryption: Encryption,
     /// Whether XDP handles external traffic on the node's NICs
     #[arg(long, default_value = "auto", help_heading = "Data path")]
     pub xdp: Xdp,
@@ -347,4 +351,13 @@ impl FromArgMatches for Flags {
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
         Self::from_arg_matches(matches).map(|flags| *self = flags)
     }
+}
+
+fn encryption() -> impl TypedValueParser<Value = Encryption> {
+    PossibleValuesParser::new(["off", "accept", "send", "strict"]).map(|step| match &*step {
+        "accept" => Encryption::Accept,
+        "send" => Encryption::Send,
+        "strict" => Encryption::Strict,
+        _ => Encryption::Off,
+    })
 }

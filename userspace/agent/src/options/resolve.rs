@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use fairlead_model::network::Encryption;
 use fairlead_model::network::PodDetection;
 use fairlead_model::objects::Forwarding;
 use fairlead_model::policy::DnsConfig;
@@ -63,6 +64,7 @@ impl Flags {
             mode: given.mode,
             take_over: given.take_over.unwrap_or(false),
             routing: given.routing,
+            encryption: encryption(&given)?,
             xdp: given.xdp,
             host_stack: given.host_stack,
             policy_mode: given.policy_mode,
@@ -209,4 +211,16 @@ fn dns(given: &Given) -> Result<DnsConfig> {
         resolvers,
         grace: given.dns_grace,
     })
+}
+
+fn encryption(given: &Given) -> Result<Encryption> {
+    anyhow::ensure!(
+        given.encryption == Encryption::Off || given.mode == super::Mode::Full,
+        "--encryption needs --mode full: beside another CNI, pods' traffic is not Fairlead's"
+    );
+    anyhow::ensure!(
+        given.encryption != Encryption::Strict || !given.cluster_cidr.concat().is_empty(),
+        "--encryption strict needs --cluster-cidr, to drop what is for a Node that it has not seen yet"
+    );
+    Ok(given.encryption)
 }

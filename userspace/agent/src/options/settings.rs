@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use fairlead_model::network::Encryption;
 use fairlead_model::network::PodDetection;
 use fairlead_model::objects::{Algorithm, Forwarding};
 use fairlead_model::policy::DnsConfig;
@@ -30,6 +31,7 @@ pub struct Options {
     /// Starts in full mode even where another CNI has live pods.
     pub take_over: bool,
     pub routing: Routing,
+    pub encryption: Encryption,
     pub xdp: Xdp,
     pub host_stack: HostStack,
     pub policy_mode: PolicyMode,

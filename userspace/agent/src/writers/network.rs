@@ -7,15 +7,19 @@ use fairlead_kernel::network::Network;
 use fairlead_model::network::{Cluster, Config};
 
 use super::host_stack::HostStack;
+use crate::encryption;
 use crate::health::Health;
 use crate::node::config;
 use crate::options::{Mode, Options};
 use crate::pods::Conflist;
+use crate::source::kube::NodePatch;
 
 pub struct NetworkWriter {
     config: Config,
     network: Network,
     host_stack: HostStack,
+    wireguard_key: NodePatch,
+    health: Health,
     /// `None` in proxy mode.
     conflist: Option<Conflist>,
 }
@@ -25,12 +29,15 @@ impl NetworkWriter {
         options: &Options,
         network: Network,
         conflist: Conflist,
+        wireguard_key: NodePatch,
         health: Health,
     ) -> Result<Self> {
         Ok(Self {
             config: config::network(options),
             network,
-            host_stack: HostStack::new(options, health)?,
+            host_stack: HostStack::new(options, health.clone())?,
+            wireguard_key,
+            health,
             conflist: (options.mode == Mode::Full).then_some(conflist),
         })
     }
@@ -53,9 +60,21 @@ impl NetworkWriter {
         let applied = self.network.apply(&self.config, cluster)?;
         tracing::debug!(changes = applied.changes, "reconciled the node's network");
         cluster.remember_paths(&applied.probe_targets);
+        encryption::publish(
+            &self.config,
+            cluster,
+            &applied,
+            &self.wireguard_key,
+            &self.health,
+        );
+        let lacks_encryption = applied.encryption_failure.is_some();
         let ranges = applied.own.pod_ranges;
-        let conflist = self.conflist.as_ref().filter(|_| !ranges.is_empty());
+        let conflist = self
+            .conflist
+            .as_ref()
+            .filter(|_| !ranges.is_empty() && !lacks_encryption);
         let failures = applied.failures.iter().map(ToString::to_string);
+        let failures = applied.encryption_failure.into_iter().chain(failures);
         Ok(NetworkApplied {
             conflist_error: conflist
                 .and_then(|it| it.ensure().err())
@@ -67,7 +86,10 @@ impl NetworkWriter {
             probe_targets: applied.probe_targets,
             repaired: applied.repairs,
             problems: failures.chain(applied.problems).collect(),
-            converged: applied.failures.is_empty() && self.host_stack.has_converged(),
+            lacks_encryption,
+            converged: !lacks_encryption
+                && applied.failures.is_empty()
+                && self.host_stack.has_converged(),
         })
     }
 }

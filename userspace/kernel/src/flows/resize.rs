@@ -25,6 +25,7 @@ pub(crate) struct Resize<'a> {
     pub object: &'a [u8],
     pub bpffs: &'a Path,
     pub sizes: FlowSizes,
+    pub encrypts: bool,
 }
 
 impl Resize<'_> {
@@ -84,6 +85,7 @@ impl Resize<'_> {
     fn load(&self, stage: &str) -> Result<Moving> {
         let (old, new) = (self.pins().maps(), self.stage(stage));
         let mut loader = Loader::new(self.sizes, None).pinned(&old)?;
+        loader.constants.encrypts = self.encrypts.into();
         loader.constants.old_format = FORMAT_VERSION as u8;
         for name in FlowSizes::maps().map(|id| id.spec().name) {
             loader.pin(name, new.join(name));

@@ -150,6 +150,15 @@ impl Netlink {
         self.change(NewLink(near), CREATE, action)
     }
 
+    pub fn add_wireguard(&mut self, name: &str) -> Result<()> {
+        let mut message = named(name);
+        (message.attributes).push(LinkAttribute::LinkInfo(vec![LinkInfo::Kind(
+            InfoKind::Wireguard,
+        )]));
+        let action = || format!("create the WireGuard device {name}");
+        self.change(NewLink(message), CREATE, action)
+    }
+
     pub fn add_vxlan(&mut self, name: &str, tunnel: &Tunnel, mtu: u32) -> Result<()> {
         let Vxlan { id, port, local } = tunnel.vxlan;
         let mut data = vec![

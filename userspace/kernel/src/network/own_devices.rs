@@ -1,16 +1,18 @@
-//! The host device, the tunnel, and the sysctls that the programs depend on.
+//! The host device, the tunnels, and the sysctls that the programs depend on.
 
 use std::net::IpAddr;
 
 use fairlead_abi::{IfIndex, Mac};
 use fairlead_model::address::Family;
 use fairlead_model::network::{
-    HOST_DEVICE, HOST_MAC, HOST_PEER, Host, Link, LinkKind, OwnDevices, Plan, Role, TUNNEL_DEVICE,
+    HOST_DEVICE, HOST_MAC, HOST_PEER, Host, Link, LinkKind, MIN_IPV6_MTU, OwnDevices, Plan, Role,
+    TUNNEL_DEVICE, WIREGUARD_DEVICE,
 };
 
 use crate::error::{Error, Result};
 use crate::netlink::{Netlink, VethEnd};
 use crate::sysctl::Sysctls;
+use crate::wireguard::{self, WireGuard};
 use crate::writer::diff::WriteStats;
 
 const PEER_MAC: Mac = Mac([0x02, 0x66, 0x61, 0x69, 0x72, 0x01]);
@@ -102,12 +104,63 @@ impl DeviceSetup<'_> {
             ..found.clone()
         };
         self.stats.changes += u64::from(self.netlink.update_link(&found, &desired)?);
-        self.set_sysctls(TUNNEL_DEVICE, own)?;
+        self.finish_tunnel(&found, own, host)
+    }
+
+    fn finish_tunnel(&mut self, found: &Link, own: &OwnDevices, host: &Host) -> Result<()> {
+        self.set_sysctls(&found.name, own)?;
         // With no IPv4 address of its own, it would fail even a loose reverse-path check
         // whenever the return route uses another device.
         let ipv4 = own.host_addresses.iter().copied().find(IpAddr::is_ipv4);
         self.ensure_addresses(found.index, ipv4.as_slice(), host);
         Ok(())
+    }
+
+    /// Returns the device's key and peers, or why the node cannot encrypt.
+    pub fn ensure_wireguard(
+        &mut self,
+        own: &OwnDevices,
+        host: &Host,
+    ) -> Result<Option<(WireGuard, wireguard::Device)>, String> {
+        let Some(mtu) = own.wireguard_mtu else {
+            if host.link_named(WIREGUARD_DEVICE).is_some() {
+                let deleted = self.netlink.delete_link(WIREGUARD_DEVICE);
+                self.stats.record_write(deleted.map(drop));
+            }
+            return Ok(None);
+        };
+        if mtu < MIN_IPV6_MTU && own.families.contains(&Family::V6) {
+            return Err(format!(
+                "WireGuard leaves an MTU of {mtu}, and IPv6 needs {MIN_IPV6_MTU}: raise the network's MTU"
+            ));
+        }
+        self.set_up_wireguard(mtu, own, host).map(Some).map_err(|error| match error.is(libc::EOPNOTSUPP) {
+            true => "this kernel has no WireGuard: install its `wireguard` module, or use --encryption off".into(),
+            false => error.to_string(),
+        })
+    }
+
+    fn set_up_wireguard(
+        &mut self,
+        mtu: u32,
+        own: &OwnDevices,
+        host: &Host,
+    ) -> Result<(WireGuard, wireguard::Device)> {
+        if self.netlink.link(WIREGUARD_DEVICE)?.is_none() {
+            self.netlink.add_wireguard(WIREGUARD_DEVICE)?;
+            self.stats.changes += 1;
+        }
+        let mut control = WireGuard::open()?;
+        let device = control.adopt()?;
+        let found = self.netlink.existing_link(WIREGUARD_DEVICE)?;
+        let desired = Link {
+            up: true,
+            mtu,
+            ..found.clone()
+        };
+        self.stats.changes += u64::from(self.netlink.update_link(&found, &desired)?);
+        self.finish_tunnel(&found, own, host)?;
+        Ok((control, device))
     }
 
     /// Overrides whatever defaults the host gives to new devices.
@@ -151,7 +204,9 @@ pub fn ensure_forwarding(
     if own.families.contains(&Family::V4) {
         changes.push(("ipv4/ip_forward".to_owned(), "1"));
         stats.changes += ensure_loopback(sysctls)?;
-        let devices = uplinks.clone().chain([HOST_DEVICE, TUNNEL_DEVICE]);
+        let devices = uplinks
+            .clone()
+            .chain([HOST_DEVICE, TUNNEL_DEVICE, WIREGUARD_DEVICE]);
         changes.extend(devices.map(|name| (format!("ipv4/conf/{name}/forwarding"), "1")));
     }
     if own.families.contains(&Family::V6) {
@@ -166,10 +221,11 @@ pub fn ensure_forwarding(
                 changes.push((accept_ra, "2"));
             }
         }
-        let devices = ["all"]
-            .into_iter()
-            .chain(uplinks)
-            .chain([HOST_DEVICE, TUNNEL_DEVICE]);
+        let devices = ["all"].into_iter().chain(uplinks).chain([
+            HOST_DEVICE,
+            TUNNEL_DEVICE,
+            WIREGUARD_DEVICE,
+        ]);
         changes.extend(devices.map(|name| (format!("ipv6/conf/{name}/forwarding"), "1")));
     }
     for (name, value) in changes {

@@ -1,9 +1,11 @@
 //! One pass over the node's network: observe, plan, and write the difference.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use fairlead_abi::Subject;
-use fairlead_model::network::{Cluster, Config, Host, Inputs, OwnDevices, Plan};
+use fairlead_model::network::{Cluster, Config, Encryption, Host, Inputs, OwnDevices, Plan};
+use fairlead_model::objects::{Name, PublicKey};
 use fairlead_model::probing::Target;
 
 use super::attach::{Attacher, XdpMode};
@@ -21,6 +23,13 @@ use crate::writer::diff::WriteStats;
 pub struct Applied {
     pub own: OwnDevices,
     pub probe_targets: Vec<Target>,
+    pub public_key: Option<PublicKey>,
+    pub wireguard_peers: usize,
+    /// How many of them have never completed a handshake. It is counted only at `accept`.
+    pub without_handshake: usize,
+    pub nodes_without_key: BTreeSet<Name>,
+    /// Why the node cannot encrypt, if it should.
+    pub encryption_failure: Option<String>,
     pub changes: u64,
     /// The changes that were needed although the desired state was the same as before.
     pub repairs: u64,
@@ -71,6 +80,11 @@ impl Network {
             stats: &mut stats,
         };
         let host_device = setup.ensure_all(&own, &host)?;
+        // Without the device the rest goes on, since strict encryption needs the programs to drop.
+        let (mut wireguard, encryption_failure) = match setup.ensure_wireguard(&own, &host) {
+            Ok(wireguard) => (wireguard, None),
+            Err(failure) => (None, Some(failure)),
+        };
         let device_changes = stats.changes;
         if device_changes > 0 {
             (host, routes) = self.observe()?;
@@ -88,7 +102,19 @@ impl Network {
         let netlink = &mut self.netlink;
         self.prerouting.prune(netlink, host_stack, &mut stats)?;
         let attached = self.attacher.apply(netlink, &plan, &host, &mut stats)?;
+        let (peers, mut silent) = (&plan.wireguard.by_key, Vec::new());
+        if let Some((control, found)) = &mut wireguard {
+            stats.record_many(control.add_peers(peers, &found.peers));
+        }
         apply_routes(netlink, &plan, &host, &routes, &mut stats)?;
+        if let Some((control, found)) = &mut wireguard {
+            stats.record_many(control.prune_peers(peers, &found.peers));
+            // Nothing else shows that the port is open before traffic depends on it.
+            if config.encryption == Encryption::Accept {
+                silent.extend(peers.keys().filter(|key| !found.handshaken.contains(key)));
+                stats.record_many(control.start_handshakes(&silent).map(|()| 0));
+            }
+        }
         if let Some(error) = attached.fatal_error {
             return Err(error);
         }
@@ -101,6 +127,11 @@ impl Network {
             },
             own: own.clone(),
             probe_targets: plan.probe_targets.clone(),
+            public_key: wireguard.and_then(|(_, found)| found.public_key),
+            wireguard_peers: peers.len(),
+            without_handshake: silent.len(),
+            nodes_without_key: plan.wireguard.without_key.clone(),
+            encryption_failure: encryption_failure.or(plan.wireguard.failure.clone()),
             changes: stats.changes,
             problems: plan
                 .problems

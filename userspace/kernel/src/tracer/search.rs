@@ -39,7 +39,12 @@ impl Tracer {
     pub fn load(object: &[u8], bpffs: &Path) -> Result<Self> {
         let live = Maps::open_pinned(bpffs)?;
         let pins = Pins::at(bpffs);
-        let (ebpf, own) = Loader::read_only(&pins.maps()).create_maps(object)?;
+        let mut loader = Loader::read_only(&pins.maps());
+        let settings = live.settings.get(&0)?;
+        loader.constants.encrypts = settings
+            .is_some_and(|it| it.flags.has(SettingsFlags::ENCRYPTION))
+            .into();
+        let (ebpf, own) = loader.create_maps(object)?;
         Ok(Self {
             own,
             last_port: *SOURCE_PORTS.start(),

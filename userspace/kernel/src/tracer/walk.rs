@@ -5,9 +5,12 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use fairlead_abi::{DropReason, EventFlags, Exit, IfIndex, LocalFlags, Mac, Port, Tuple, V6};
+use fairlead_abi::{
+    DropReason, EventFlags, Exit, IfIndex, LocalFlags, Mac, Port, RangeFlags, RangeKey,
+    SettingsFlags, Tuple, V6,
+};
 use fairlead_model::address::Family;
-use fairlead_model::network::{Link, LinkKind, is_pod_device};
+use fairlead_model::network::{Link, LinkKind, WIREGUARD_DEVICE, is_pod_device};
 
 use super::trace::{Connection, Outcome, Step, Trace};
 use super::{frame, listener};
@@ -50,7 +53,13 @@ impl<'a> Walker<'a> {
             Some(source) => {
                 // An encapsulated packet follows the routes to its backend, as a pod's would.
                 let sender = connection.encapsulation.map_or(source, |it| it.node);
-                (source, ingress_device(instance, &mut netlink, sender)?)
+                let to = connection
+                    .encapsulation
+                    .map_or(connection.destination, |it| it.backend);
+                (
+                    source,
+                    ingress_device(instance, &mut netlink, sender, to.ip())?,
+                )
             }
             None => {
                 let to = connection.destination.ip();
@@ -231,6 +240,15 @@ impl<'a> Walker<'a> {
                 answered: verdict == Verdict::Redirect,
             }));
         }
+        if verdict != Verdict::Pass
+            && event.exit.leaves_node()
+            && self.is_unencrypted(event.exit_device, progress)?
+        {
+            return Ok(Some(Outcome::Dropped {
+                reason: DropReason::Unencrypted,
+                answered: false,
+            }));
+        }
         let device = self.name(event.exit_device);
         Ok(match event.exit {
             _ if verdict == Verdict::Pass => None,
@@ -242,6 +260,26 @@ impl<'a> Walker<'a> {
                 encapsulated: exit == Exit::TUNNEL,
             }),
         })
+    }
+
+    /// A redirected packet passes its device's egress hook, which checks nothing but that.
+    fn is_unencrypted(&mut self, device: IfIndex, progress: &Progress) -> Result<bool> {
+        let settings = self.instance.live.settings.get(&0)?;
+        if !settings.is_some_and(|it| it.flags.has(SettingsFlags::ONLY_ENCRYPTED)) {
+            return Ok(false);
+        }
+        let mut rest = Progress {
+            tuple: progress.tuple,
+            steps: progress.steps.clone(),
+        };
+        let outcome = self.run_hook(device, Direction::Egress, &mut rest)?;
+        Ok(matches!(
+            outcome,
+            Some(Outcome::Dropped {
+                reason: DropReason::Unencrypted,
+                ..
+            })
+        ))
     }
 
     /// The device that has our program: this one or, for another CNI's bridge, one of its ports.
@@ -280,10 +318,29 @@ impl<'a> Walker<'a> {
 }
 
 /// Packets are taken to arrive by the device that leads back to their source.
-fn ingress_device(instance: &Instance, netlink: &mut Netlink, source: IpAddr) -> Result<IfIndex> {
+fn ingress_device(
+    instance: &Instance,
+    netlink: &mut Netlink,
+    source: IpAddr,
+    destination: IpAddr,
+) -> Result<IfIndex> {
     let local = instance.live.locals.get(&source.into())?;
     if let Some(pod) = local.filter(|local| local.flags.has(LocalFlags::POD)) {
         return Ok(pod.device);
+    }
+    // Only pods' packets for another node's own address take the WireGuard device.
+    let has = |ip: IpAddr, flags| {
+        let key = RangeKey {
+            prefix_bits: 128,
+            address: ip.into(),
+        };
+        (instance.live.ranges.get(&key)).map(|it| it.is_some_and(|it| it.has(flags)))
+    };
+    if has(source, RangeFlags::WIREGUARD_PEER)?
+        && has(destination, RangeFlags::LOCAL_PODS)?
+        && let Some(device) = netlink.link(WIREGUARD_DEVICE)?
+    {
+        return Ok(device.index);
     }
     match netlink.lookup_route(source, None)? {
         RouteLookup::Local { .. } => Ok(IfIndex::NONE),

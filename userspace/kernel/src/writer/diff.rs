@@ -39,6 +39,13 @@ impl WriteStats {
         }
     }
 
+    pub fn record_many(&mut self, changes: Result<u64>) {
+        match changes {
+            Ok(changes) => self.changes += changes,
+            Err(error) => self.failures.push(error),
+        }
+    }
+
     pub fn record_write(&mut self, outcome: Result<()>) {
         self.record(outcome.map(|()| true));
     }

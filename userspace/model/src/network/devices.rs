@@ -9,6 +9,7 @@ use super::host::{Link, LinkKind};
 use super::inputs::{Inputs, PodDetection};
 use super::names::is_pod_device;
 use super::own::{HOST_PEER, TUNNEL_DEVICE};
+use super::wireguard::WIREGUARD_DEVICE;
 use crate::address::Family;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +39,7 @@ impl Inputs<'_> {
         let role = |link: &Link| {
             if link.index == host_device || link.index == IfIndex::LOOPBACK {
                 Some(Role::Host)
-            } else if link.name == TUNNEL_DEVICE {
+            } else if link.name == TUNNEL_DEVICE || link.name == WIREGUARD_DEVICE {
                 Some(Role::Tunnel)
             } else if link.kind == LinkKind::Dummy
                 || link.name == HOST_PEER
@@ -90,7 +91,10 @@ impl Inputs<'_> {
             let top = self.bridge_of(link).unwrap_or(link);
             let (source, flags) = match roles[&link.index] {
                 Role::Host => continue,
-                Role::Tunnel => (self.gateways().into_iter().collect(), DeviceFlags::TUNNEL),
+                Role::Tunnel => (
+                    self.gateways().into_iter().collect(),
+                    DeviceFlags::TUNNEL.with(DeviceFlags::ENCRYPTED, link.name == WIREGUARD_DEVICE),
+                ),
                 Role::Uplink | Role::Network => (
                     self.sources_on(top.index, &primary),
                     if self.carries_pods(top) {

@@ -8,6 +8,7 @@ use fairlead_abi::{Protocol, Timeouts};
 use ipnet::IpNet;
 
 use super::host::Host;
+use super::wireguard::Encryption;
 use crate::objects::{Name, Node, ObjectKey};
 use crate::probing::PathKind;
 
@@ -38,6 +39,7 @@ pub struct Config {
     pub proxy_mode: bool,
     pub transport: Transport,
     pub tunnel_port: u16,
+    pub encryption: Encryption,
     pub pod_mtu: Option<u32>,
     pub masquerade: bool,
     pub cluster_ranges: Vec<IpNet>,

@@ -15,6 +15,7 @@ mod ranges;
 mod sources;
 #[cfg(test)]
 mod tests;
+mod wireguard;
 
 pub use devices::Role;
 pub use host::{Host, HostAddress, HostRoute, Link, LinkKind, Route, Routing, Vxlan};
@@ -23,6 +24,7 @@ pub use inputs::{
     Transport,
 };
 pub use names::{POD_DEVICE_PREFIX, POD_MACVLAN_PREFIX, is_pod_device, macvlan_above};
-pub use own::{HOST_DEVICE, HOST_MAC, HOST_PEER, OwnDevices, TUNNEL_DEVICE, Tunnel};
+pub use own::{HOST_DEVICE, HOST_MAC, HOST_PEER, MIN_IPV6_MTU, OwnDevices, TUNNEL_DEVICE, Tunnel};
 pub use peers::TunnelPeers;
 pub use plan::Plan;
+pub use wireguard::{Encryption, WIREGUARD_DEVICE, WIREGUARD_PORT, WireGuardPeer, WireGuardPeers};

@@ -8,6 +8,7 @@ use siphasher::sip::SipHasher13;
 
 use super::host::{LinkKind, Vxlan};
 use super::inputs::{Inputs, Transport};
+use super::wireguard::Encryption;
 use crate::address::{Family, gateway_of};
 use crate::objects::Node;
 
@@ -20,7 +21,7 @@ const TUNNEL_ID: u32 = 4001;
 /// With rp_filter on, the kernel drops packets that arrive on a device without an IPv4 address.
 const PLACEHOLDER_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(169, 254, 70, 1));
 const DEFAULT_MTU: u32 = 1500;
-const MIN_IPV6_MTU: u32 = 1280;
+pub const MIN_IPV6_MTU: u32 = 1280;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tunnel {
@@ -34,6 +35,8 @@ pub struct OwnDevices {
     pub mtu: u32,
     pub host_addresses: Vec<IpAddr>,
     pub tunnel: Option<Tunnel>,
+    /// That of the WireGuard device, if there is to be one.
+    pub wireguard_mtu: Option<u32>,
     /// Where new pods take their addresses from: at most one range of each family.
     pub pod_ranges: Vec<IpNet>,
     /// The families that the node must forward.
@@ -68,8 +71,14 @@ impl Inputs<'_> {
             },
             mac: tunnel_mac(&self.config.node_name),
         });
+        let underlay = self.underlay_mtu();
+        let mtu = self
+            .config
+            .pod_mtu
+            .unwrap_or_else(|| self.derived_mtu(underlay));
         OwnDevices {
-            mtu: self.config.pod_mtu.unwrap_or_else(|| self.derived_mtu()),
+            mtu,
+            wireguard_mtu: self.wireguard_mtu(underlay).map(|most| most.min(mtu)),
             host_addresses,
             tunnel,
             pod_ranges: self.served_pod_ranges(),
@@ -152,17 +161,20 @@ impl Inputs<'_> {
     /// Under `auto` there is always a tunnel: a distant node may join at any time, and pods
     /// keep the MTU that they started with.
     pub(super) fn tunnel_source(&self) -> Option<IpAddr> {
-        if self.config.proxy_mode || self.config.transport == Transport::Direct {
+        if self.config.proxy_mode
+            || self.config.transport == Transport::Direct
+            || self.config.encryption == Encryption::Strict
+        {
             return None;
         }
         let main = *self.primary_addresses().first()?;
         Some(self.source(Family::of(main)).unwrap_or(main))
     }
 
-    fn derived_mtu(&self) -> u32 {
+    fn underlay_mtu(&self) -> u32 {
         let parents = self.primary_addresses().into_iter();
         let defaults = self.host.routing.defaults.iter();
-        let underlay = (parents.filter_map(|ip| self.host.link_with_address(ip)))
+        (parents.filter_map(|ip| self.host.link_with_address(ip)))
             .filter(|link| link.index != IfIndex::LOOPBACK && link.kind != LinkKind::Dummy)
             .map(|link| link.mtu)
             .min()
@@ -171,7 +183,10 @@ impl Inputs<'_> {
                     .filter_map(|(_, of)| Some(self.host.links.get(of)?.mtu))
                     .min()
             })
-            .unwrap_or(DEFAULT_MTU);
+            .unwrap_or(DEFAULT_MTU)
+    }
+
+    fn derived_mtu(&self, underlay: u32) -> u32 {
         let overhead = match self.tunnel_source() {
             None => 0,
             Some(IpAddr::V4(_)) => 50,
@@ -182,6 +197,7 @@ impl Inputs<'_> {
         let min = if ipv6 { MIN_IPV6_MTU } else { 576 };
         underlay
             .saturating_sub(overhead)
+            .min(self.wireguard_mtu(underlay).unwrap_or(u32::MAX))
             .clamp(min, u16::MAX.into())
     }
 }

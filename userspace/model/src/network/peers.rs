@@ -9,6 +9,7 @@ use ipnet::IpNet;
 use super::host::Route;
 use super::inputs::{Cluster, Inputs, Transport};
 use super::own::{HOST_DEVICE, TUNNEL_DEVICE, can_hold_pods, tunnel_mac};
+use super::wireguard::{Encryption, WIREGUARD_DEVICE};
 use crate::address::{Family, gateway_of};
 use crate::objects::Node;
 use crate::probing::{Egress, PathKind, Target};
@@ -32,6 +33,8 @@ pub(super) struct Peer<'a> {
     pub path: Path,
     /// For a neighbour that may be reached through the tunnel instead.
     fallback: Option<Fallback>,
+    /// WireGuard takes the place of `path`.
+    pub is_encrypted: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -55,12 +58,17 @@ impl Peer<'_> {
         }
     }
 
+    /// Whether pods reach the node's own address only with masquerade.
+    pub fn needs_masquerade(&self) -> bool {
+        matches!(self.path, Path::Tunnel(_)) && !self.is_encrypted
+    }
+
     fn uses_fallback(&self) -> bool {
-        self.fallback.is_some_and(|fallback| fallback.in_use)
+        !self.is_encrypted && self.fallback.is_some_and(|fallback| fallback.in_use)
     }
 
     fn path_kind(&self) -> PathKind {
-        if self.uses_fallback() || matches!(self.path, Path::Tunnel(_)) {
+        if self.is_encrypted || self.uses_fallback() || matches!(self.path, Path::Tunnel(_)) {
             PathKind::Tunnel
         } else {
             PathKind::Direct
@@ -125,6 +133,7 @@ impl<'a> Inputs<'a> {
                             range,
                             path,
                             fallback: None,
+                            is_encrypted: false,
                         });
                     }
                     Err(reason) => problems.push(format!(
@@ -140,6 +149,12 @@ impl<'a> Inputs<'a> {
         peers
     }
 
+    fn wireguard_device(&self) -> Option<IfIndex> {
+        self.host
+            .link_named(WIREGUARD_DEVICE)
+            .map(|link| link.index)
+    }
+
     fn tunnel_device(&self) -> Option<IfIndex> {
         self.host.link_named(TUNNEL_DEVICE).map(|link| link.index)
     }
@@ -147,10 +162,13 @@ impl<'a> Inputs<'a> {
     /// A neighbour takes the path that probes chose, else the one that its route has, else the one
     /// that most others on its link take.
     fn add_fallbacks(&self, peers: &mut [Peer<'_>], underlay: Family, tunnel: IfIndex) {
+        // After encryption, the tunnel is the path that works on any network.
+        let tunnels = [Some(tunnel), self.wireguard_device()];
         let known = |range| {
             let chosen = self.cluster.paths.get(&range);
             let found = self.host.own_routes.get(&range).and_then(|it| it.device);
-            (chosen.map(|&path| path == PathKind::Tunnel)).or(found.map(|it| it == tunnel))
+            (chosen.map(|&path| path == PathKind::Tunnel))
+                .or(found.map(|it| tunnels.contains(&Some(it))))
         };
         let mut votes = HashMap::<_, i32>::new();
         let mut candidates = Vec::new();
@@ -189,6 +207,8 @@ impl<'a> Inputs<'a> {
             .filter(|_| own_addresses.iter().any(|&ip| Family::of(ip) == family))
             .and_then(|ip| Some(Path::Neighbour(self.host.link_to(ip)?, ip)));
         match (self.config.transport, neighbour) {
+            // No other path is used.
+            _ if self.config.encryption == Encryption::Strict => Ok(Path::Fabric),
             (Transport::Auto | Transport::Direct, Some(neighbour)) => Ok(neighbour),
             (Transport::Direct, None) => Ok(Path::Fabric),
             (Transport::Auto | Transport::Vxlan, _) => {
@@ -201,13 +221,24 @@ impl<'a> Inputs<'a> {
 
     pub(super) fn peer_routes(&self, peers: &[Peer<'_>]) -> PeerRoutes {
         let tunnel = self.tunnel_device();
-        let gateways = self.gateways();
+        let (gateways, wireguard) = (self.gateways(), self.wireguard_device());
         let mut routes = PeerRoutes::default();
         for peer in peers {
             let mac = tunnel_mac(&peer.node.name);
             // Also while the route is direct, to send probes and answer them.
             let remote = peer.remote().filter(|_| tunnel.is_some());
             routes.tunnel.remotes.extend(remote.map(|ip| (mac, ip)));
+            // From an address in our pod range, so that replies take the tunnel too.
+            let source = (gateways.iter().copied()).find(|&ip| Family::of(ip) == peer.family());
+            if peer.is_encrypted {
+                let route = wireguard.map(Route::on);
+                let primary = peer.node.primary_ip(peer.family()).map(IpNet::from);
+                routes
+                    .main
+                    .extend(route.map(|it| (peer.range, Route { source, ..it })));
+                routes.from_pods.extend(primary.zip(route));
+                continue;
+            }
             let route = match (peer.path_kind(), peer.path, tunnel) {
                 (PathKind::Direct, Path::Neighbour(device, ip), _) => Route {
                     gateway: Some(ip),
@@ -216,11 +247,9 @@ impl<'a> Inputs<'a> {
                 (PathKind::Tunnel, _, Some(device)) => {
                     let gateway = tunnel_gateway(peer.range, mac);
                     routes.tunnel.neighbours.insert(gateway, mac);
-                    // From an address in our pod range, so that replies take the tunnel too.
-                    let source = gateways.iter().find(|ip| ip.is_ipv4() == gateway.is_ipv4());
                     Route {
                         gateway: Some(gateway),
-                        source: source.copied(),
+                        source,
                         ..Route::on(device)
                     }
                 }
@@ -256,6 +285,11 @@ impl<'a> Inputs<'a> {
             if peer.uses_fallback() {
                 let flags = RangeFlags::TUNNELLED_NEIGHBOUR | RangeFlags::NO_DIRECT_RETURN;
                 flagged.extend([(peer.range, flags), (ip.into(), flags)]);
+            } else if peer.is_encrypted {
+                // It may be a step behind, and not encrypt yet.
+                let may_send_plain = self.config.encryption != Encryption::Strict;
+                let both = [peer.range, ip.into()].map(|it| (it, RangeFlags::TUNNELLED_NEIGHBOUR));
+                flagged.extend(both.into_iter().filter(|_| may_send_plain));
             } else if self.host.link_to(ip).is_some() {
                 flagged.push((peer.range, RangeFlags::TUNNELLED_NEIGHBOUR));
             }
@@ -281,9 +315,9 @@ impl<'a> Inputs<'a> {
             };
             let mut tunnel = (peer.remote().and(tunnel))
                 .map(|device| Egress::Tunnel(device, tunnel_mac(&peer.node.name)));
-            // Probes must not bypass IPsec, so only the route in use is probed, through the stack.
+            // Probes must not bypass encryption, so only the route in use is probed, through the stack.
             let overlaps = |it: &IpNet| it.contains(&peer.range) || peer.range.contains(it);
-            if self.cluster.host_stack.ipsec.iter().any(overlaps) {
+            if peer.is_encrypted || self.cluster.host_stack.ipsec.iter().any(overlaps) {
                 let routed = |path| (peer.path_kind() == path).then_some(Egress::Routed);
                 (direct, tunnel) = (routed(PathKind::Direct), routed(PathKind::Tunnel));
             }

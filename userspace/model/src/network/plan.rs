@@ -14,6 +14,7 @@ use super::host::{HostAddress, Route};
 use super::inputs::{ExternalPort, Inputs};
 use super::own::HOST_MAC;
 use super::peers::{PeerRoutes, TunnelPeers};
+use super::wireguard::{Encryption, WireGuardPeers};
 use crate::address::Family;
 use crate::probing::Target;
 
@@ -33,6 +34,7 @@ pub struct Plan {
     pub diversions: BTreeSet<ExternalPort>,
     pub diverted_routes: HashMap<IpNet, Route>,
     pub tunnel_peers: TunnelPeers,
+    pub wireguard: WireGuardPeers,
     pub probe_targets: Vec<Target>,
     pub node_port_addresses: Vec<IpAddr>,
     /// What was left out, and why.
@@ -44,7 +46,8 @@ impl Inputs<'_> {
     /// are left out.
     pub fn plan(&self, host_device: IfIndex) -> Plan {
         let mut problems = self.own_problems();
-        let peers = self.peers(&mut problems);
+        let mut peers = self.peers(&mut problems);
+        let wireguard = self.wireguard_peers(&mut peers, &mut problems);
         let service_ranges = self.safe_service_ranges(&mut problems);
         let hooks = self.roles(host_device);
         let node_port_addresses = self.node_port_addresses();
@@ -72,6 +75,7 @@ impl Inputs<'_> {
             diversions: self.diversions(),
             diverted_routes: self.diverted_routes(host_device),
             tunnel_peers,
+            wireguard,
             probe_targets: self.probe_targets(&peers),
             node_port_addresses,
             problems,
@@ -84,6 +88,14 @@ impl Inputs<'_> {
             flags: SettingsFlags::NONE
                 .with(SettingsFlags::PROXY_MODE, !full)
                 .with(SettingsFlags::MASQUERADE, full && self.config.masquerade)
+                .with(
+                    SettingsFlags::ENCRYPTION,
+                    self.config.encryption != Encryption::Off,
+                )
+                .with(
+                    SettingsFlags::ONLY_ENCRYPTED,
+                    self.config.encryption == Encryption::Strict,
+                )
                 .with(SettingsFlags::HOST_STACK, host_stack.all)
                 .with(SettingsFlags::PREROUTING, host_stack.before_translation)
                 .with(SettingsFlags::IPSEC, !host_stack.ipsec.is_empty()),

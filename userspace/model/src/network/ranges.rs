@@ -8,7 +8,8 @@ use ipnet::{IpNet, Ipv4Net};
 
 use super::inputs::{Inputs, PodDetection};
 use super::own::can_hold_pods;
-use super::peers::{Path, Peer};
+use super::peers::Peer;
+use super::wireguard::Encryption;
 use crate::address::Family;
 
 impl Inputs<'_> {
@@ -37,12 +38,19 @@ impl Inputs<'_> {
                 ranges.mark(hosts.map(IpNet::from), RangeFlags::UNKNOWN_PORTS);
             }
             let direct_nodes = (peers.iter())
-                .filter(|peer| !matches!(peer.path, Path::Tunnel(_)))
+                .filter(|peer| !peer.needs_masquerade())
                 .filter_map(|peer| peer.node.primary_ip(Family::of(peer.range.addr())));
             let unmasqueraded = (cluster.chain(self.config.non_masquerade_ranges.iter().copied()))
                 .chain(peers.iter().map(|peer| peer.range))
                 .chain(direct_nodes.map(IpNet::from));
             ranges.mark(unmasqueraded, RangeFlags::NO_MASQUERADE);
+            if self.config.encryption != Encryption::Off {
+                let primary = |peer: &Peer<'_>| peer.node.primary_ip(Family::of(peer.range.addr()));
+                ranges.mark(
+                    peers.iter().filter_map(primary).map(IpNet::from),
+                    RangeFlags::WIREGUARD_PEER,
+                );
+            }
             for (range, flags) in self.tunnelled_neighbours(peers) {
                 ranges.mark([range], flags);
             }
@@ -58,9 +66,7 @@ impl Inputs<'_> {
             self.exempt_own_pods_from_ipsec(&mut table);
         }
         // Masquerade towards nodes behind the tunnel, or their replies would take another path.
-        let tunnelled = peers
-            .iter()
-            .filter(|peer| matches!(peer.path, Path::Tunnel(_)));
+        let tunnelled = peers.iter().filter(|peer| peer.needs_masquerade());
         for &ip in tunnelled.flat_map(|peer| &peer.node.addresses) {
             (table.entry(key(ip.into())))
                 .and_modify(|flags| *flags = flags.with(RangeFlags::NO_MASQUERADE, false));
@@ -104,7 +110,8 @@ impl Inputs<'_> {
                 .flat_map(|node| node.pod_cidrs.iter().copied())
                 .filter(|&range| can_hold_pods(range));
             let routed = peers.iter().map(|peer| peer.range);
-            return (routed.chain(unaddressed).chain(given.iter().copied())).collect();
+            let given = given.iter().copied().filter(|it| !self.would_cut_off(it));
+            return routed.chain(unaddressed).chain(given).collect();
         }
         match self.config.pod_detection {
             PodDetection::ClusterRanges if !given.is_empty() => given.clone(),

@@ -5,7 +5,7 @@ use ipnet::IpNet;
 
 use super::*;
 use crate::address::Family;
-use crate::objects::Node;
+use crate::objects::{Node, PublicKey};
 use crate::probing::{Egress, PathKind};
 
 const UPLINK: IfIndex = IfIndex(2);
@@ -35,6 +35,7 @@ impl Case {
             proxy_mode: false,
             transport: Transport::Auto,
             tunnel_port: 8472,
+            encryption: Encryption::Off,
             pod_mtu: None,
             masquerade: true,
             cluster_ranges: Vec::new(),
@@ -384,4 +385,50 @@ fn a_range_that_ipsec_covers_is_probed_only_through_the_stack() {
         let is_routed = (target.direct, target.tunnel) == (Some(Egress::Routed), None);
         assert_eq!(is_routed, &*target.node == "node2");
     }
+}
+
+#[test]
+fn the_older_node_keeps_a_key_and_each_step_has_its_routes() {
+    let mut case = Case::new();
+    let wireguard = case.link(WIREGUARD_DEVICE, LinkKind::Other, &[]).index;
+    for (name, number, address, key, created) in [
+        ("newer", 2, "192.168.0.2", Some(1), 20),
+        ("older", 3, "192.168.0.3", Some(1), 10),
+        ("keyless", 4, "192.168.0.4", None, 10),
+        ("inside", 5, "10.0.3.9", Some(2), 10),
+    ] {
+        case.node(name, &[address], &[&format!("10.0.{number}.0/24")]);
+        let node = std::sync::Arc::make_mut(case.cluster.nodes.get_mut(name).unwrap());
+        node.wireguard_key = key.map(|it| PublicKey([it; 32]));
+        node.created = jiff::Timestamp::from_second(created).ok();
+    }
+    for (step, expected) in [
+        (Encryption::Accept, [false; 4]),
+        (Encryption::Send, [false, true, false, false]),
+        (Encryption::Strict, [true; 4]),
+    ] {
+        case.config.encryption = step;
+        let plan = case.plan();
+        let is_encrypted =
+            |number| plan.routes[&net(&format!("10.0.{number}.0/24"))].device == Some(wireguard);
+        assert_eq!([2, 3, 4, 5].map(is_encrypted), expected);
+        let allowed = &plan.wireguard.by_key[&PublicKey([1; 32])].allowed_ips;
+        assert_eq!(*allowed, ["10.0.3.0/24", "192.168.0.3/32"].map(net).into());
+        assert_eq!(
+            (plan.wireguard.without_key.len(), plan.problems.len()),
+            (3, 2)
+        );
+        assert_eq!(case.inputs().own_devices().mtu, 1440);
+    }
+    let ranges = case.plan().ranges;
+    case.config.cluster_ranges = vec![net("192.168.0.0/16")];
+    let plan = case.plan();
+    let pods = |it: &&RangeFlags| it.has(RangeFlags::PODS);
+    assert_eq!(
+        plan.ranges.values().filter(pods).count(),
+        ranges.values().filter(pods).count()
+    );
+    assert!(plan.wireguard.failure.is_some());
+    case.config.node_ip = Some(ip("fd00::1"));
+    assert_eq!(case.inputs().own_devices().wireguard_mtu, Some(1408));
 }

@@ -14,6 +14,7 @@ mod node;
 mod object;
 mod pod;
 mod policy;
+mod public_key;
 mod service;
 mod shared_names;
 mod slice;
@@ -31,6 +32,7 @@ pub use policy::{
     Block, Direction, DomainName, Fault, PodSelector, Policy, PolicyAction, PolicyId, PolicyPeer,
     PolicyPort, PolicyRule, PortName, PortRange, Tier,
 };
+pub use public_key::{KEY_ANNOTATION, PublicKey};
 pub use service::{NotProxied, Service, ServicePort, ServiceType, TrafficPolicy};
 pub use slice::{Endpoint, EndpointSlice, Hints, SlicePort};
 pub use wire::{Skipped, protocol_name};

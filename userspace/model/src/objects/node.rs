@@ -4,10 +4,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
+use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::key::Name;
 use super::labels::LabelSet;
+use super::public_key::{KEY_ANNOTATION, PublicKey};
 use super::wire::{List, Metadata, Reader, Skipped, or_default};
 use crate::address::{Family, gateway_of};
 
@@ -24,6 +26,8 @@ pub struct Node {
     pub leaving: bool,
     /// It has the condition `NetworkUnavailable`, and that is not `False`.
     pub network_unavailable: bool,
+    pub wireguard_key: Option<PublicKey>,
+    pub created: Option<Timestamp>,
     pub skipped: Skipped,
 }
 
@@ -33,10 +37,12 @@ impl Node {
         addresses.find(|&ip| Family::of(ip) == family)
     }
 
-    /// Whether both versions of a Node exist, with the same addresses and pod ranges.
+    /// Whether both versions of a Node exist, with the same addresses, pod ranges and key.
     pub fn same_addressing(old: Option<&Arc<Self>>, new: Option<&Arc<Self>>) -> bool {
         (old.zip(new)).is_some_and(|(old, new)| {
-            old.addresses == new.addresses && old.pod_cidrs == new.pod_cidrs
+            old.addresses == new.addresses
+                && old.pod_cidrs == new.pod_cidrs
+                && old.wireguard_key == new.wireguard_key
         })
     }
 
@@ -103,7 +109,17 @@ impl From<WireNode> for Node {
         let pod_cidrs = pod_cidrs.or(single.map(|cidr| vec![cidr]));
         let zone = wire.metadata.labels.get("topology.kubernetes.io/zone");
         let mut taints = wire.spec.taints.iter().flatten();
+        let key = wire.metadata.annotations.wireguard_key;
+        let wireguard_key = key.as_ref().and_then(|it| PublicKey::parse(it.as_str()?));
+        if let (Some(value), None) = (key, wireguard_key) {
+            reader.skip(KEY_ANNOTATION, value.to_string(), "32 bytes in base64");
+        }
         Self {
+            wireguard_key,
+            created: wire
+                .metadata
+                .creation_timestamp
+                .and_then(|it| it.parse().ok()),
             name: wire.metadata.name,
             zone: zone.filter(|zone| !zone.is_empty()).map(Name::from),
             labels: wire.metadata.labels,

@@ -87,6 +87,8 @@ pub struct Annotations {
     pub sharing_key: Option<Value>,
     #[serde(rename = "metallb.universe.tf/allow-shared-ip")]
     pub old_sharing_key: Option<Value>,
+    #[serde(rename = "fairlead.io/wireguard-key")]
+    pub wireguard_key: Option<Value>,
     /// The UID under which the kubelet runs a static pod.
     #[serde(rename = "kubernetes.io/config.mirror")]
     pub mirror_of: Option<Box<str>>,

@@ -6,6 +6,7 @@ mod condition;
 mod events;
 mod failure;
 mod liveness;
+mod node_patch;
 mod once;
 mod outage;
 mod pods;
@@ -29,6 +30,7 @@ pub use allocation::AllocationApi;
 use api::{Api, Credentials};
 pub use condition::NetworkCondition;
 pub use events::Events;
+pub use node_patch::NodePatch;
 pub use once::{check_api_servers, list_once};
 use outage::Outage;
 pub use pods::PodReader;
@@ -42,6 +44,7 @@ pub struct Handles {
     pub pods: Option<PodReader>,
     pub condition: NetworkCondition,
     pub allocation: Option<AllocationApi>,
+    pub wireguard_key: NodePatch,
 }
 
 /// Starts watching the cluster. It fails only if the credentials or URLs are unusable: an API
@@ -65,7 +68,13 @@ pub async fn spawn(
     }
     spawn_watchers(&api, watches, has_rules, updates, health.clone(), metrics);
     let node = &options.node_name;
+    let purpose = node_patch::Purpose {
+        topic: "wireguard-key",
+        success: "updated the Node's WireGuard key",
+        failure: "cannot publish the Node's WireGuard key, so other nodes cannot encrypt to this one",
+    };
     Ok(Handles {
+        wireguard_key: NodePatch::spawn(api.clone(), node.clone(), health.clone(), purpose),
         events: Events::spawn(api.clone(), node.clone()),
         condition: NetworkCondition::spawn(api.clone(), node.clone(), health),
         allocation: Some(AllocationApi::new(api.clone(), options)),
