@@ -81,8 +81,13 @@ fn dispatch(arguments: &[String]) -> Result<ExitCode> {
         ["test", "--kernel", kernel, ..] => test(Some(kernel.parse()?), &arguments[3..])?,
         ["test", ..] => test(None, &arguments[1..])?,
         ["demo", ..] => {
-            let needs = [BpfToolchain, Network, Kubernetes];
-            lab(&needs, Profile::Debug, arguments)?;
+            require_root()?;
+            let mut arguments = arguments.to_vec();
+            if let Err(error) = setup::ensure(&[Kubernetes]) {
+                eprintln!("warning: the demo leaves out load balancers: {error:#}");
+                arguments.push("--without-api-server".into());
+            }
+            lab(&[BpfToolchain, Network], Profile::Debug, &arguments)?;
         }
         ["bench", ..] => {
             let needs = [BpfToolchain, Network, Peers, Kubernetes, Need::CoreDns];

@@ -75,7 +75,7 @@ groups:
           description: "`kubectl fairlead status` names the pool. Add addresses to the chart's loadBalancer.pools."
       - alert: FairleadBgpSessionDown
         expr: fairlead_bgp_sessions_down > 0
-        for: 2m
+        for: 30s
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.node }} has lost a BGP session, so that router sends it no load-balancer traffic."

@@ -97,6 +97,7 @@ pub fn arp<P: Packet, T: Tables>(packet: &mut P, tables: &mut T, work: &mut Exch
         return Outcome::Pass;
     }
     if sender == target {
+        work.macs[1] = work.arp.sender_mac;
         return hear_announcement(tables, work);
     }
     if work.arp.operation.get() != ARP_REQUEST {
@@ -135,6 +136,11 @@ pub fn discovery<P: Packet, T: Tables>(
         return Outcome::Pass;
     }
     if work.discovery.kind == ADVERTISEMENT {
+        if packet.load(OPTION_AT, &mut work.option)
+            && u16::from_ne_bytes(work.option.header) == u16::from_ne_bytes(TARGET_MAC_OPTION)
+        {
+            work.macs[1] = work.option.mac;
+        }
         return match work.discovery.flags & SOLICITED {
             0 => hear_announcement(tables, work),
             _ => Outcome::Pass,
@@ -196,7 +202,7 @@ fn look_up<P: Packet, T: Tables>(packet: &mut P, tables: &mut T, work: &mut Exch
 /// The frame goes on to the stack, where the agent hears it too.
 #[inline(never)]
 fn hear_announcement<T: Tables>(tables: &mut T, work: &Exchange) -> Outcome {
-    // A switch may send the node's own announcement back.
+    // A switch or a proxy may send the node's own announcement back.
     let [source, own] = [&work.macs[1], &work.entry.mac].map(bytemuck::must_cast_ref);
     if differ(source, own)
         && let Some(entry) = tables.get(RESPONDER, &work.key)

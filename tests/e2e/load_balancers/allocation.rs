@@ -120,7 +120,8 @@ fn a_request_that_cannot_be_met_stays_pending(Installed { lab, .. }: &Installed)
         let node = lab.node(1);
         node.metric("fairlead_load_balancer_services_pending") == 1 && node.metric(free) == 0
     });
-    assert_eq!(lab.node(1).metric("fairlead_load_balancer_pools_full"), 1);
+    // The other is the pool that has only reserved addresses.
+    assert_eq!(lab.node(1).metric("fairlead_load_balancer_pools_full"), 2);
 
     lab.delete_service(&first);
     assert_eq!(
@@ -155,11 +156,16 @@ fn a_nodes_address_is_never_given_out(Installed { lab, .. }: &Installed) {
 fn the_api_server_stays_reachable_in_a_pool(Installed { lab, .. }: &Installed) {
     let service = lab.load_balancer("mistake").families(&[Family::V4]);
     let service = service.with_spec(json!({"loadBalancerIP": "192.168.10.1"}));
-    let address = lab.allocate(&service)[0];
+    lab.apply_service(&service);
+    let message = lab.wait_for_event("mistake", "AllocationFailed");
+    assert!(message.contains("the API server"), "{message}");
+    assert_eq!(lab.assigned(&service), []);
+
+    let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.168.10.1"}]}}});
+    lab.apply_service(&service.clone().with(status));
     lab.wait_for_sync();
-    let _servers = [80, 7000].map(|port| lab.router().serve(port));
-    (lab.node(0)).assert_outcome(Protocol::Tcp, address, &Outcome::Refused);
-    (lab.node(0)).request(Protocol::Tcp, (address.ip(), 7000).into());
+    let _server = lab.router().serve(7000);
+    (lab.node(0)).request(Protocol::Tcp, lab.router().address(Family::V4, 7000));
     lab.delete_service(&service);
 }
 
@@ -266,8 +272,8 @@ fn no_address_changes_or_is_given_twice(it: &Installed) {
     let seen = last.agent.log().len();
     last.agent.signal(Signal::SIGSTOP);
     create(lab, 100..120);
-    last.agent.signal(Signal::SIGCONT);
     lab.control_plane().api_server.kill();
+    last.agent.signal(Signal::SIGCONT);
     wait_until("the term to end", || {
         last.agent.log()[seen..].contains("no longer leading")
     });

@@ -195,14 +195,25 @@ fn wait_until_established(node: &Node) {
     });
 }
 
-fn a_wrong_password_gives_no_session(Installed { lab, .. }: &Installed, web: &Web) {
-    let node = lab.node(0);
+fn a_wrong_password_gives_no_session(it: &Installed, web: &Web) {
+    let (lab, node) = (&it.lab, it.lab.node(0));
     wait_until("the status to say so", || {
         node.fairlead(&["status"]).contains("and the password")
     });
     assert_eq!(node.metric("fairlead_bgp_sessions_down"), 1);
     assert!(lab.next_hops(web.addresses[0].ip()).is_empty());
+
+    // A rollout of that password stops at its first node.
+    node.agent.stop();
+    it.spawn_agent(node, &[]);
+    wait_until("the rest of the agent to be ready", || {
+        node.metrics()
+            .is_ok_and(|it| it.contains("\nfairlead_ready 1"))
+    });
+    let readiness = node.http_get((Family::V4.loopback(), 10256).into(), "/readyz");
+    assert_eq!(readiness.unwrap().status, 503);
     fs::write(lab.directory().join("key"), format!("{PASSWORD}\n")).unwrap();
+    node.wait_until_ready();
 }
 
 fn addresses_and_pod_ranges_are_routed(Installed { lab, .. }: &Installed, web: &Web) {

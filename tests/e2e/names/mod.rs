@@ -76,6 +76,7 @@ pub fn one_answer_admits_its_address(lab: &Lab, client: &Pod, resolver: &Pod) {
         Scripted::start(lab, "kube-dns", resolver),
     );
     lab.apply_object(&client.object(serde_json::json!({"role": "client"})));
+    lab.apply_object(&resolver.object(serde_json::json!({"role": "dns"})));
     lab.apply_object(&dns::policy(&NAMES));
     lab.wait_for_sync();
     let ip = dns::address(Family::V6, 1);

@@ -371,8 +371,8 @@ fn an_answer_leaves_only_its_addresses_and_evicts_none_of_its_own_names() {
     let datagram = client
         .back
         .udp(&[&SOUND[..12], b"\x01x\x01b", &SOUND[12..]].concat());
-    for (index, part) in datagram.chunks(8).enumerate() {
-        client.fragment(8 * index, part, 8 * (index + 1) < datagram.len());
+    for (index, part) in datagram.chunks(16).enumerate() {
+        client.fragment(16 * index, part, 16 * (index + 1) < datagram.len());
     }
     assert_eq!(client.taught().keys().filter(|it| it.1 != 9).count(), 4);
     assert_eq!(client.node.memory.dns[&OPEN_POD].len(), 2);

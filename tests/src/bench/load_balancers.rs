@@ -16,16 +16,20 @@ pub fn measure(form: Form) -> Vec<Row> {
     let _server = lab.outside().serve(crate::POD_PORT);
     lab.allocate(&lab.load_balancer("warm-up"));
     let (mut allocation, mut failover) = (Vec::new(), Vec::new());
+    let mut addresses = Vec::new();
     for round in 0..form.pick(1, 6, 16) {
         let service = lab.load_balancer(&format!("web-{round}"));
         let service = service.backends([lab.outside()]);
         let start = Instant::now();
-        let addresses = lab.allocate(&service);
+        let given = lab.allocate(&service);
         allocation.push(start.elapsed().as_secs_f64());
-
-        let address = addresses[round % addresses.len()];
+        addresses.push(given[round % given.len()]);
+    }
+    lab.wait_for_sync();
+    // Failover must not need it.
+    lab.control_plane().api_server.kill();
+    for &address in &addresses {
         let holder = lab.holder(address.ip());
-        lab.wait_for_sync();
         lab.outside().request(Protocol::Tcp, address);
         lab.set_attached(holder, false);
         let start = Instant::now();
@@ -42,7 +46,7 @@ pub fn measure(form: Form) -> Vec<Row> {
         failover.push(start.elapsed().as_secs_f64());
         lab.set_attached(holder, true);
         wait_until("the partition to heal", || {
-            lab.answering(address.ip()).len() == 1
+            (addresses.iter()).all(|it| lab.answering(it.ip()).len() == 1)
         });
     }
     let row = |id, title, samples, limit| {

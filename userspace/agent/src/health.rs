@@ -23,6 +23,7 @@ struct State {
     oldest_queued: Option<Instant>,
     last_sync: Option<Timestamp>,
     ready: bool,
+    awaits_bgp: bool,
     node_eligible: bool,
     problems: BTreeMap<String, String>,
     host_stack: Option<HostStackStatus>,
@@ -107,6 +108,15 @@ impl Health {
     /// The first full state is in the kernel and the programs are attached. Never undone.
     pub fn set_ready(&self) {
         self.state.lock().ready = true;
+    }
+
+    /// While it is set, `/readyz` fails.
+    pub fn set_awaits_bgp(&self, awaits: bool) {
+        self.state.lock().awaits_bgp = awaits;
+    }
+
+    pub fn awaits_bgp(&self) -> bool {
+        self.state.lock().awaits_bgp
     }
 
     /// Whether this node's Node exists and is not being removed.

@@ -116,7 +116,9 @@ impl Server {
             }
             Request::GetService(name) => match services::get(&self.queries, &name).await? {
                 Some(mut service) => {
-                    self.observer.load_balancers.describe(&mut service);
+                    let bgp = self.observer.options.load_balancers.bgp.as_ref();
+                    let peers = bgp.map_or(&[][..], |it| &it.peers);
+                    self.observer.load_balancers.describe(&mut service, peers);
                     answer.send(Response::Service(Box::new(service))).await?
                 }
                 None => return Err(debugger()?.unknown_service(&name).await),

@@ -16,7 +16,7 @@ pub struct LoadBalancerStatus {
     pub pending: u64,
     /// The addresses for which this node answers ARP and neighbour discovery.
     pub l2: Vec<IpAddr>,
-    /// What this node announces in each established session.
+    /// What this node announces in some established session.
     pub routes: Vec<IpNet>,
     pub sessions: Vec<BgpSession>,
 }
@@ -60,7 +60,12 @@ impl fmt::Display for BgpSession {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} in AS {}: {:?}", self.peer, self.asn, self.state)?;
         match (self.state, &self.error) {
-            (BgpState::Established, _) => write!(f, ", {} routes", self.routes),
+            (BgpState::Established, _) if self.graceful_restart => {
+                write!(f, ", {} routes", self.routes)
+            }
+            (BgpState::Established, _) => {
+                write!(f, ", {} routes, no graceful restart", self.routes)
+            }
             (_, Some(error)) => write!(f, ", {error}"),
             _ => Ok(()),
         }
@@ -91,7 +96,7 @@ pub struct L2Announcement {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct BgpAnnouncement {
-    /// The nodes that announce it to whichever peers they have.
+    /// The nodes that announce it to their peers.
     pub nodes: Vec<String>,
     /// This node's.
     pub sessions: Vec<BgpSession>,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use fairlead_api::{Announcement, BgpState, L2Announcement, LoadBalancerStatus, PoolStatus};
+use fairlead_api::{Announcement, L2Announcement, LoadBalancerStatus, PoolStatus};
 use ipnet::IpNet;
 
 use crate::service::joined;
@@ -24,7 +24,7 @@ pub fn describe(announcement: &Announcement) -> Vec<[String; 2]> {
     lines.extend(l2.iter().map(|l2| ("  L2:", holder(l2))));
     if let Some(bgp) = bgp {
         let nodes = match bgp.nodes[..] {
-            [] => "no node: none is eligible, or no endpoint serves".into(),
+            [] => "no node: none is eligible and has a peer, or no endpoint serves".into(),
             _ => joined(&bgp.nodes, MAX_SHOWN),
         };
         lines.push(("  BGP:", format!("announced by {nodes}")));
@@ -73,13 +73,8 @@ pub fn write(
     }
     let mut announcers = BTreeMap::<_, Vec<_>>::new();
     for &(node, status) in nodes {
-        let is_up = (status.sessions.iter()).any(|it| it.state == BgpState::Established);
         let l2 = status.l2.iter().map(|&ip| (IpNet::from(ip), "L2"));
-        let bgp = status
-            .routes
-            .iter()
-            .filter(|_| is_up)
-            .map(|&it| (it, "BGP"));
+        let bgp = status.routes.iter().map(|&it| (it, "BGP"));
         l2.chain(bgp)
             .for_each(|it| announcers.entry(it).or_default().push(node));
     }

@@ -36,12 +36,13 @@ impl LoadBalancerState {
         }
     }
 
-    /// For the start, before anything is written. Another node's pod range must not stop this
-    /// node's agent, so a pool only goes without those addresses.
-    pub fn check_pools(&self, store: &Store, services: &ServiceState) -> Result<(), String> {
+    /// For the start, before anything is written. A range that was added to a running cluster must
+    /// not stop its agents at their next restart, so a pool only goes without those addresses.
+    pub fn check_pools(&self, store: &Store) -> Result<(), String> {
         let own = store.node(&self.node_name).map(|node| &node.pod_cidrs[..]);
         (self.config).check_against("pod", own.unwrap_or_default())?;
-        (self.config).check_against("Service", &services.service_ranges)
+        let first = store.service_cidrs().find(|it| &*it.name == "kubernetes");
+        (self.config).check_against("Service", first.map_or(&[], |it| &it.cidrs))
     }
 
     /// The node's links matter to L2, once they have their programs.

@@ -224,7 +224,7 @@ impl Core {
         let is_listed = |&kind: &Kind| self.store.is_listed(kind);
         self.stage = match self.stage {
             Stage::Listing if Kind::ALL.iter().all(is_listed) && !self.is_node_missing => {
-                if let Err(reason) = self.load_balancers.check_pools(&self.store, &self.services) {
+                if let Err(reason) = self.load_balancers.check_pools(&self.store) {
                     self.stage = Stage::Refused;
                     return self.out.push(Change::Exit(reason));
                 }

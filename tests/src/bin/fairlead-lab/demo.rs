@@ -15,7 +15,7 @@ const CLUSTER_IPS: [&str; 2] = ["10.96.0.80:80", "[fd00:10:96::80]:80"];
 const NODE_PORT: u16 = 30080;
 const REQUESTS: usize = 300;
 
-pub fn run() -> Result<()> {
+pub fn run(has_api_server: bool) -> Result<()> {
     heading("Starting three nodes in network namespaces, from examples/demo/");
     let lab = Lab::builder()
         .zones(&["east", "east", "west"])
@@ -94,7 +94,9 @@ pub fn run() -> Result<()> {
     }
 
     drop((client, backends, lab));
-    crate::demo_load_balancer::run();
+    if has_api_server {
+        crate::demo_load_balancer::run();
+    }
     heading("Cleaned up. `cargo xtask lab up` starts a cluster to try things in.");
     Ok(())
 }

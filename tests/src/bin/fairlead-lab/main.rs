@@ -15,7 +15,11 @@ use fairlead_lab::{bench, chaos};
 #[command(name = "fairlead-lab")]
 enum Action {
     /// Start three nodes from the example manifests and show traffic being balanced.
-    Demo,
+    Demo {
+        /// Leave out the second part, in which a LoadBalancer gets an address.
+        #[arg(long)]
+        without_api_server: bool,
+    },
     /// Measure Fairlead beside its peers.
     Bench(bench::Arguments),
     /// Kill, upgrade, flood and damage a node under load.
@@ -37,7 +41,7 @@ fn main() -> ExitCode {
         eprintln!("error: {}", panic.payload_as_str().unwrap_or("unknown"))
     }));
     let result = match Action::parse() {
-        Action::Demo => demo::run(),
+        Action::Demo { without_api_server } => demo::run(!without_api_server),
         Action::Bench(arguments) => bench::run(&arguments),
         Action::Chaos(arguments) => {
             chaos::run(&arguments);

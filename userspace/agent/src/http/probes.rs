@@ -48,7 +48,10 @@ pub async fn handle(observer: Arc<Observer>, request: Request) -> Response {
             observer.metrics.livez_answered(response.status().as_u16());
             response
         }
-        "/readyz" => json(report.ready, &serde_json::json!({ "ready": report.ready })),
+        "/readyz" => {
+            let ready = report.ready && !observer.health.awaits_bgp();
+            json(ready, &serde_json::json!({ "ready": ready }))
+        }
         _ => not_found(),
     }
 }

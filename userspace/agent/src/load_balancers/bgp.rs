@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use fairlead_model::load_balancers::bgp::{Announcements, Config};
+use fairlead_model::load_balancers::bgp::{Announcements, Config, Peer};
 use futures::future::join_all;
 use tokio::sync::watch;
 
@@ -23,6 +23,8 @@ pub async fn run(observer: Arc<Observer>, config: Config, is_forwarding: bool, m
     let path = options.state_dir.join(STATE_FILE);
     let stored = is_forwarding.then(|| read(&path)).flatten();
     let current = watch::Sender::new(stored.unwrap_or_default());
+    // Routers hide a bad setting for the restart time. A rollout must not go on meanwhile.
+    (observer.health).set_awaits_bgp(!current.borrow().peers.is_empty());
     let sessions = join_all(config.peers.iter().map(|peer| {
         Speaker::new(&observer, &config, peer, is_forwarding, current.subscribe()).run()
     }));
@@ -37,6 +39,14 @@ pub async fn run(observer: Arc<Observer>, config: Config, is_forwarding: bool, m
             own_node = view.nodes.get(&*options.node_name).cloned().or(own_node);
             let Some(node) = &own_node else { continue };
             let new = Announcements::of(&view, &options.load_balancers.config, &config.peers, node);
+            let is_used = |peer: &Peer| view.nodes.values().any(|node| peer.selects(node));
+            let unused = config.peers.iter().find(|peer| !is_used(peer));
+            let problem = unused.map(|it| format!("the BGP peer {} selects no Node", it.address));
+            observer.health.set_problem("bgp-selectors", problem);
+            // If no Node is selected, the selectors are a bad setting too.
+            if new.peers.is_empty() && config.peers.iter().any(is_used) {
+                observer.health.set_awaits_bgp(false);
+            }
             if is_stored && *current.borrow() == new {
                 continue;
             }

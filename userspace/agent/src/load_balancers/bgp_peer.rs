@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use fairlead_api::{BgpSession, BgpState};
 use fairlead_kernel::load_balancers::{MAX_KEY_BYTES, set_md5_key};
 use fairlead_kernel::netlink::Netlink;
+use fairlead_model::address::Family;
 use fairlead_model::load_balancers::bgp::{
     Announcements, Config, Parameters, Peer, Session, State,
 };
@@ -27,6 +28,7 @@ const MIN_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 /// How long a peer gets to read a NOTIFICATION.
 const LINGER: Duration = Duration::from_secs(1);
+const ADDRESS_CHECK_PERIOD: Duration = Duration::from_secs(5);
 
 pub struct Speaker<'a> {
     observer: &'a Observer,
@@ -35,6 +37,7 @@ pub struct Speaker<'a> {
     announcements: watch::Receiver<Announcements>,
     was_forwarding: bool,
     was_established: bool,
+    established_at: Option<Instant>,
     backoff: Duration,
     status: BgpSession,
 }
@@ -54,6 +57,7 @@ impl<'a> Speaker<'a> {
             announcements,
             was_forwarding,
             was_established: false,
+            established_at: None,
             backoff: MIN_BACKOFF,
             status: BgpSession {
                 peer: peer.address,
@@ -81,6 +85,10 @@ impl<'a> Speaker<'a> {
             }
             self.report(BgpState::Connect, None);
             let Err(error) = self.converse().await;
+            // A peer that drops each session at once is not sent every route several times a second.
+            if (self.established_at.take()).is_some_and(|it| it.elapsed() >= MAX_BACKOFF) {
+                self.backoff = MIN_BACKOFF;
+            }
             let error = format!("{error:#}");
             if self.status.error.as_ref() != Some(&error) {
                 tracing::warn!("the BGP session with {address} is down: {error}");
@@ -95,7 +103,9 @@ impl<'a> Speaker<'a> {
 
     async fn converse(&mut self) -> Result<Infallible> {
         let mut stream = self.connect().await?;
-        let parameters = self.parameters(stream.local_addr()?.ip())?;
+        let local = stream.local_addr()?.ip();
+        let other = other_next_hops(local)?.first().copied();
+        let (parameters, mut checked_at) = (self.parameters(local, other), Instant::now());
         let routes = self.announcements.borrow().routes.clone();
         let mut session = Session::new(parameters, routes, Instant::now());
         self.announcements.mark_changed();
@@ -118,6 +128,13 @@ impl<'a> Speaker<'a> {
             sent.context("the peer reads nothing")?
                 .context("the connection broke")?;
             self.report(state, Some(&session));
+            if checked_at.elapsed() >= ADDRESS_CHECK_PERIOD {
+                checked_at = Instant::now();
+                // A session's families are fixed. Just closing it keeps the routes.
+                let is_stale = other_next_hops(local)
+                    .is_ok_and(|now| other.map_or(!now.is_empty(), |it| !now.contains(&it)));
+                ensure!(!is_stale, "the addresses of the node's device changed");
+            }
             // A peer that sends without pause must not keep the other sessions waiting.
             tokio::task::yield_now().await;
             let deadline = session.next_deadline();
@@ -158,21 +175,11 @@ impl<'a> Speaker<'a> {
         connected.context("cannot connect")
     }
 
-    /// The other family's next hop is an address of the device that the session is on.
-    fn parameters(&self, local: IpAddr) -> Result<Parameters> {
-        let addresses = Netlink::open()?.addresses()?;
-        let device = addresses
-            .iter()
-            .find(|it| it.ip() == local)
-            .map(|it| it.device);
-        let others = (addresses.iter()).filter(|it| {
-            Some(it.device) == device && it.usable && it.ip().is_ipv4() != local.is_ipv4()
-        });
-        let other = others.min_by_key(|it| !it.preferred).map(|it| it.ip());
+    fn parameters(&self, local: IpAddr, other: Option<IpAddr>) -> Parameters {
         let mut next_hops = Vec::from_iter([local].into_iter().chain(other));
         next_hops.sort();
         let NodeId([a, b, c, d, ..]) = NodeId::of(&self.observer.options.node_name);
-        Ok(Parameters {
+        Parameters {
             asn: self.config.asn,
             peer_asn: self.peer.asn,
             identifier: match next_hops.first() {
@@ -185,27 +192,48 @@ impl<'a> Speaker<'a> {
             has_restarted: !self.was_established,
             kept_forwarding: self.was_forwarding || self.was_established,
             next_hops,
-        })
+        }
     }
 
     fn report(&mut self, state: BgpState, session: Option<&Session>) {
         let address = self.peer.address;
         if state == BgpState::Established && self.status.state != state {
             tracing::info!("the BGP session with {address} is established");
-            (self.was_established, self.backoff, self.status.error) = (true, MIN_BACKOFF, None);
+            (self.was_established, self.status.error) = (true, None);
+            self.established_at = Some(Instant::now());
+            self.observer.health.set_awaits_bgp(false);
         }
-        let (sent, unsent) = session.map_or((0, 0), Session::route_counts);
+        let sent = session.map_or(0, Session::route_count);
+        let families = Family::ALL.map(|family| session.is_some_and(|it| it.carries(family)));
         (self.status.state, self.status.routes) = (state, sent as u64);
         self.status.graceful_restart = session.is_some_and(Session::has_graceful_restart);
         let problem = (self.status.error.as_ref())
             .map(|error| format!("the BGP session with {address} is down: {error}"));
         self.observer.health.set_problem(&self.topic(), problem);
-        (self.observer.load_balancers).set_session(self.status.clone(), unsent);
+        (self.observer.load_balancers).set_session(self.status.clone(), families);
     }
 
     fn topic(&self) -> String {
         format!("bgp {}", self.peer.address)
     }
+}
+
+/// The other family's addresses on the device that the session is on, best first. One without a
+/// subnet may be a virtual address that moves to another node.
+fn other_next_hops(local: IpAddr) -> Result<Vec<IpAddr>> {
+    let mut addresses = Netlink::open()?.addresses()?;
+    let device = addresses.iter().find(|it| it.ip() == local);
+    let device = device.map(|it| it.device);
+    addresses.retain(|it| {
+        Some(it.device) == device && it.usable && it.ip().is_ipv4() != local.is_ipv4()
+    });
+    addresses.sort_by_key(|it| {
+        (
+            it.net.prefix_len() == it.net.max_prefix_len(),
+            !it.preferred,
+        )
+    });
+    Ok(addresses.iter().map(|it| it.ip()).collect())
 }
 
 fn read_key(path: &Path) -> Result<Vec<u8>> {

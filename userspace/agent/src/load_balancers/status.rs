@@ -10,8 +10,11 @@ use fairlead_api::{
     Announcement, BgpAnnouncement, BgpSession, BgpState, L2Announcement, LoadBalancerStatus,
     PoolStatus, ServiceInfo,
 };
-use fairlead_model::load_balancers::bgp::Routes;
+use fairlead_model::address::Family;
+use fairlead_model::load_balancers::bgp::{Peer, Routes};
 use fairlead_model::load_balancers::l2::Holder;
+use fairlead_model::objects::Node;
+use ipnet::IpNet;
 use parking_lot::Mutex;
 
 use super::ViewSender;
@@ -34,8 +37,8 @@ struct SessionEntry {
     session: BgpSession,
     /// When it last went up or down.
     since: Instant,
-    /// The routes of a family that it lacks.
-    unsent: usize,
+    /// Whether it carries each `Family`.
+    families: [bool; 2],
 }
 
 pub fn show_mac(mac: Mac) -> String {
@@ -59,7 +62,7 @@ impl SharedStatus {
         self.state.lock().routes = routes;
     }
 
-    pub(super) fn set_session(&self, session: BgpSession, unsent: usize) {
+    pub(super) fn set_session(&self, session: BgpSession, families: [bool; 2]) {
         let (sessions, peer) = (&mut self.state.lock().sessions, session.peer);
         let before = sessions
             .get(&peer)
@@ -68,7 +71,7 @@ impl SharedStatus {
         let entry = SessionEntry {
             session,
             since,
-            unsent,
+            families,
         };
         sessions.insert(peer, entry);
     }
@@ -80,14 +83,14 @@ impl SharedStatus {
     /// A session may lack a family if another has it.
     pub fn problem(&self) -> Option<String> {
         let state = self.state.lock();
-        let up = Vec::from_iter(state.sessions.values().filter(|it| is_up(&it.session)));
-        let sent: u64 = up.iter().map(|it| it.session.routes).sum();
-        let lacking = up.iter().find(|it| it.unsent > 0)?;
-        (sent < state.routes.len() as u64).then(|| {
+        let unsent = state.routes.keys().filter(|it| !state.carries(it));
+        let unsent = Vec::from_iter(unsent);
+        let family = Family::of(unsent.first()?.addr());
+        (state.sessions.values().any(|it| is_up(&it.session))).then(|| {
             format!(
-                "{} routes are not sent to {}: the session lacks their family. Turn it on in the \
-                 router, and give the node's device an address of it",
-                lacking.unsent, lacking.session.peer
+                "{} routes are not sent: no BGP session carries {family}. Turn it on in the router, \
+                 and give the node's device an address of it",
+                unsent.len()
             )
         })
     }
@@ -110,13 +113,15 @@ impl SharedStatus {
             pools: pools.collect(),
             pending: view.pending as u64,
             l2: held.map(|(&ip, _)| ip).collect(),
-            routes: state.routes.keys().copied().collect(),
+            routes: (state.routes.keys().copied())
+                .filter(|it| state.carries(it))
+                .collect(),
             sessions: state.sessions(),
         }
     }
 
     /// Adds who announces the Service's addresses.
-    pub fn describe(&self, service: &mut ServiceInfo) {
+    pub fn describe(&self, service: &mut ServiceInfo, peers: &[Peer]) {
         let (view, state) = (
             self.view.borrow().clone().unwrap_or_default(),
             self.state.lock(),
@@ -127,7 +132,10 @@ impl SharedStatus {
         });
         let announcements = own.map(|(&address, announced)| {
             let holder = state.holders.get(&address);
-            let nodes = announced.eligible.iter().filter(|_| announced.is_served);
+            let nodes = announced.eligible.iter().filter(|&name| {
+                let has_peer = |node: &Arc<Node>| peers.iter().any(|it| it.selects(node));
+                announced.is_served && view.nodes.get(name).is_some_and(has_peer)
+            });
             Announcement {
                 address,
                 pool: announced.pool.to_string(),
@@ -147,6 +155,10 @@ impl SharedStatus {
 }
 
 impl State {
+    fn carries(&self, route: &IpNet) -> bool {
+        (self.sessions.values()).any(|it| it.families[Family::of(route.addr()) as usize])
+    }
+
     fn sessions(&self) -> Vec<BgpSession> {
         Vec::from_iter(self.sessions.values().map(|entry| BgpSession {
             seconds: entry.since.elapsed().as_secs(),
@@ -157,4 +169,27 @@ impl State {
 
 fn is_up(session: &BgpSession) -> bool {
     session.state == BgpState::Established
+}
+
+#[test]
+fn a_family_that_no_session_carries_is_a_problem() {
+    let status = SharedStatus::default();
+    let routes = ["192.0.2.1/32", "2001:db8::1/128"].map(|it| (it.parse().unwrap(), Vec::new()));
+    status.set_routes(Arc::new(routes.into()));
+    let establish = |port, families| {
+        let session = BgpSession {
+            peer: ([192, 0, 2, 9], port).into(),
+            asn: 1,
+            state: BgpState::Established,
+            seconds: 0,
+            routes: 1,
+            graceful_restart: true,
+            error: None,
+        };
+        status.set_session(session, families);
+        (status.problem().is_some(), status.status("").routes.len())
+    };
+    assert_eq!(establish(1, [true, false]), (true, 1));
+    assert_eq!(establish(2, [true, false]), (true, 1));
+    assert_eq!(establish(2, [false, true]), (false, 2));
 }

@@ -207,7 +207,7 @@ pub struct Config {
     pub announce: Announce,
     /// The node's pod ranges are announced by BGP.
     pub announces_pods: bool,
-    /// The API servers and BGP peers. If a pool has one by mistake, its other ports still work.
+    /// The API servers and BGP peers. A pool may have one by mistake.
     pub needed_hosts: Vec<IpAddr>,
 }
 

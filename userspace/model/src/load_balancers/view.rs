@@ -38,8 +38,8 @@ pub struct Announced {
     pub is_served: bool,
 }
 
-/// The parts of pools that are never given out or announced: Nodes' addresses, and pod and Service
-/// ranges. Each comes with what it is.
+/// The parts of pools that are never given out or announced: pod and Service ranges, and the
+/// addresses of Nodes, API servers and BGP peers. Each comes with what it is.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Reserved(pub Vec<(Range, String)>);
 
@@ -57,6 +57,9 @@ impl Reserved {
         };
         for &range in service_ranges {
             add(range, &|| format!("the Service range {range}"));
+        }
+        for &ip in &config.needed_hosts {
+            add(ip.into(), &|| format!("the API server or BGP peer {ip}"));
         }
         for node in store.nodes() {
             let name = node.name.escape_debug();

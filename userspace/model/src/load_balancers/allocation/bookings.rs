@@ -47,6 +47,15 @@ impl<'a> Bookings<'a> {
         })
     }
 
+    /// Whether a Service that has the address can keep it for now, although it could not get it.
+    /// A new key or traffic policy reaches the sharers one at a time.
+    pub fn tolerates(&self, ip: IpAddr, service: &Service) -> bool {
+        (self.users.get(&ip).into_iter().flatten()).all(|other| {
+            sharing_key(service).and(sharing_key(other)).is_some()
+                && common_port(service, other).is_none()
+        })
+    }
+
     /// An address of these pools that the Service may share with those that have it.
     pub fn shared(&self, service: &Service, pools: &[&Pool], family: Family) -> Option<IpAddr> {
         let with_key = self.by_sharing_key.get(sharing_key(service)?)?;
@@ -94,14 +103,22 @@ fn sharing_key(service: &Service) -> Option<&str> {
     service.load_balancer.as_ref()?.sharing_key.as_deref()
 }
 
+pub fn shares_alike(old: &Service, new: &Service) -> bool {
+    sharing_key(old) == sharing_key(new) && old.ports == new.ports
+}
+
+fn common_port(one: &Service, other: &Service) -> Option<String> {
+    let taken = HashSet::<_>::from_iter(other.ports.iter().map(|it| (it.port, it.protocol)));
+    let port = (one.ports.iter()).find(|it| taken.contains(&(it.port, it.protocol)))?;
+    Some(format!("{}/{}", port.port, protocol_name(port.protocol)))
+}
+
 fn why_not_shared(one: &Service, other: &Service) -> Option<String> {
     if sharing_key(one).is_none() || sharing_key(one) != sharing_key(other) {
         return Some("sharing needs the same metallb.io/allow-shared-ip on both".into());
     }
-    let taken = HashSet::<_>::from_iter(other.ports.iter().map(|it| (it.port, it.protocol)));
-    if let Some(port) = (one.ports.iter()).find(|it| taken.contains(&(it.port, it.protocol))) {
-        let (number, protocol) = (port.port, protocol_name(port.protocol));
-        return Some(format!("both use the port {number}/{protocol}"));
+    if let Some(port) = common_port(one, other) {
+        return Some(format!("both use the port {port}"));
     }
     let [mine, theirs] = [one, other].map(|service| {
         let request = service.load_balancer.as_ref();

@@ -16,6 +16,7 @@ use std::sync::Arc;
 pub use election::{Election, Lease};
 pub use plan::{Plan, Warning, Write};
 
+use self::bookings::shares_alike;
 use super::pool::Config;
 use super::view::Reserved;
 use crate::objects::{Object, ObjectKey, Service};
@@ -33,12 +34,17 @@ pub struct Allocator {
     in_use: BTreeSet<IpAddr>,
     /// Oldest first. Clients and DNS may still know them, so they are given out last.
     freed: VecDeque<IpAddr>,
+    sharing_edits: u64,
 }
 
 struct Entry {
     service: Arc<Service>,
     /// What was written over this version. The watch has yet to show the next.
     in_flight: Option<InFlight>,
+    /// The number of the last edit that bears on sharing its addresses. Zero if this term saw none.
+    sharing_edit: u64,
+    /// This term saw it ask for another pool.
+    has_new_pool: bool,
 }
 
 struct InFlight {
@@ -82,8 +88,24 @@ impl Allocator {
         if service.load_balancer.is_none() {
             self.services.remove(&service.key);
         } else if (self.services.get(&service.key)).is_none_or(|it| it.service != service) {
-            let in_flight = None;
-            (self.services).insert(service.key.clone(), Entry { service, in_flight });
+            let old = self.services.remove(&service.key);
+            let old = old.filter(|it| it.service.uid == service.uid);
+            let pool = |it: &Service| it.load_balancer.as_ref()?.pool.clone();
+            let mut entry = Entry {
+                service,
+                in_flight: None,
+                sharing_edit: 0,
+                has_new_pool: false,
+            };
+            if let Some(old) = old {
+                entry.has_new_pool = old.has_new_pool || pool(&old.service) != pool(&entry.service);
+                entry.sharing_edit = old.sharing_edit;
+                if old.addresses().next().is_some() && !shares_alike(&old.service, &entry.service) {
+                    self.sharing_edits += 1;
+                    entry.sharing_edit = self.sharing_edits;
+                }
+            }
+            self.services.insert(entry.service.key.clone(), entry);
         }
     }
 

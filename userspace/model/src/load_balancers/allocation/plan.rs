@@ -36,6 +36,7 @@ struct Applicant<'a> {
     service: &'a Arc<Service>,
     request: &'a LoadBalancerRequest,
     kept: Vec<IpAddr>,
+    has_new_pool: bool,
 }
 
 struct Planner<'a> {
@@ -57,9 +58,13 @@ pub(super) fn make<'a>(
         bookings: Bookings::new(reserved, freed),
         plan: Plan::default(),
     };
-    // Oldest first, as frontends are ranked. The entries come in order of name.
+    // An edit costs no other Service its address. Then oldest first, as frontends are ranked, and
+    // the entries come in order of name.
     let mut entries = Vec::from_iter(entries);
-    entries.sort_by_key(|entry| (entry.service.created.is_none(), entry.service.created));
+    entries.sort_by_key(|entry| {
+        let created = entry.service.created;
+        (entry.sharing_edit, created.is_none(), created)
+    });
     let mut applicants = Vec::from_iter(entries.into_iter().filter_map(|it| planner.book(it)));
     // So that no address that one asks for goes to one that would take any.
     applicants.sort_by_key(|it| it.request.addresses.as_deref().is_ok_and(<[_]>::is_empty));
@@ -91,9 +96,13 @@ impl<'a> Planner<'a> {
         let mut kept = Vec::new();
         for &ip in &request.assigned {
             if let Some(conflict) = self.bookings.conflict(ip, service) {
-                let message = format!("it loses an address to an older Service: {conflict}");
+                let keeps = self.bookings.tolerates(ip, service);
+                let result = if keeps { "still shares" } else { "loses" };
+                let message = format!("it {result} an address: {conflict}");
                 self.warn(service, "AddressConflict", message);
-                continue;
+                if !keeps {
+                    continue;
+                }
             }
             self.bookings.book(ip, service);
             kept.push(ip);
@@ -102,6 +111,7 @@ impl<'a> Planner<'a> {
             service,
             request,
             kept,
+            has_new_pool: entry.has_new_pool,
         })
     }
 
@@ -159,7 +169,19 @@ impl<'a> Planner<'a> {
                     .zip(pool)
                     .is_some_and(|(named, pool)| named.name != pool.name)
             };
-            let kept = of_family(&applicant.kept).filter(|ip| !is_in_other_pool(ip));
+            let mut kept = of_family(&applicant.kept);
+            if let Some(ip) = kept.filter(is_in_other_pool) {
+                // Otherwise it was the pools that changed, and that takes no address away.
+                if applicant.has_new_pool {
+                    kept = None;
+                } else if of_family(&asked).is_none_or(|it| it == ip) {
+                    let message = format!(
+                        "it keeps {ip}, which is not in the pool that it names. To move it, \
+                         remove the annotation and set it again"
+                    );
+                    self.warn(applicant.service, "AddressOutsidePools", message);
+                }
+            }
             match (of_family(&asked), kept) {
                 (Some(ip), kept) if Some(ip) != kept => {
                     self.check_asked(ip, applicant.service, named)?;

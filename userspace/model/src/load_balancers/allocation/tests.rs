@@ -215,6 +215,37 @@ fn sharing_needs_one_key_other_ports_and_under_local_one_selector() {
 }
 
 #[test]
+fn an_edit_of_one_sharer_moves_no_other() {
+    let port = |n| ("ports", json!([{"port": n}]));
+    for (edit, after) in [
+        ((SHARE, json!("new")), "192.0.2.1"),
+        (("externalTrafficPolicy", json!("Local")), "192.0.2.1"),
+        ((SHARE, Value::Null), "192.0.2.2"),
+        (port(81), "192.0.2.2"),
+    ] {
+        let mut it = cluster(&["a=192.0.2.1-192.0.2.2"]);
+        it.set("older", &[(SHARE, json!("k"))]);
+        it.set("younger", &[(SHARE, json!("k")), port(81)]);
+        assert_eq!(it.set("older", &[edit]), after);
+        assert_eq!(it.api.addresses("younger"), "192.0.2.1");
+        assert!(!it.warnings.is_empty());
+    }
+}
+
+#[test]
+fn a_new_annotation_moves_a_service_and_a_split_pool_does_not() {
+    let mut it = cluster(&["a=192.0.2.1-192.0.2.2"]);
+    assert_eq!(it.set("web", &[(POOL, json!("a"))]), "192.0.2.1");
+    let mut it = Cluster {
+        api: it.api,
+        ..cluster(&["a=192.0.2.2", "b=192.0.2.1", "c=192.0.2.3"])
+    };
+    assert_eq!(it.set("web", &[]), "192.0.2.1");
+    assert!(it.warnings["web"].contains("not in the pool"));
+    assert_eq!(it.set("web", &[(POOL, json!("c"))]), "192.0.2.3");
+}
+
+#[test]
 fn other_classes_are_booked_and_left_alone() {
     let mut it = cluster(&["a=192.0.2.0/30"]);
     it.config.class = Some("ours".into());

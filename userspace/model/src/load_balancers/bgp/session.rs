@@ -79,14 +79,14 @@ impl Session {
         self.theirs.has_graceful_restart && self.ours.restart_seconds != 0
     }
 
-    /// How many routes the peer has been sent, and how many are of a family that the session lacks.
-    pub fn route_counts(&self) -> (usize, usize) {
-        if self.state != State::Established {
-            return (0, 0);
-        }
-        let is_sent = |prefix: &&ipnet::IpNet| self.next_hop(Family::of(prefix.addr())).is_some();
-        let sent = self.routes.keys().filter(is_sent).count();
-        (sent, self.routes.len() - sent)
+    /// How many routes the peer has been sent.
+    pub fn route_count(&self) -> usize {
+        let is_sent = |prefix: &&ipnet::IpNet| self.carries(Family::of(prefix.addr()));
+        self.routes.keys().filter(is_sent).count()
+    }
+
+    pub fn carries(&self, family: Family) -> bool {
+        self.state == State::Established && self.next_hop(family).is_some()
     }
 
     pub fn receive(&mut self, bytes: &[u8], now: Instant) {

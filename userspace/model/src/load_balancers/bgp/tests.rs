@@ -7,6 +7,7 @@ use super::decode::{self, Message, counted};
 use super::properties::{check, parameters};
 use super::wire::{Notification, kind};
 use super::*;
+use crate::address::Family;
 
 fn message(kind: u8, body: &[u8]) -> Vec<u8> {
     let mut out = Vec::new();
@@ -130,7 +131,8 @@ fn routes_precede_end_of_rib_and_only_changes_follow() {
         panic!("{sent:?}");
     };
     assert!(update.ends_with(&[23, 10, 1, 0, 32, 198, 51, 100, 1]));
-    assert_eq!(session.route_counts(), (2, 1));
+    assert_eq!(session.route_count(), 2);
+    assert!(!Family::ALL.iter().all(|&it| session.carries(it)));
     session.set_routes(first);
     assert!(session.poll(now).is_empty());
     session.set_routes(routes(&["198.51.100.1/32"]));

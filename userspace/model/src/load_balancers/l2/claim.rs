@@ -66,12 +66,14 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// `is_held` if the kernel already answers for the address.
+    /// `is_held` if the kernel already answers for the address. `other` is who did when this node
+    /// was last on the link.
     pub fn new(
         me: &Identity,
         address: IpAddr,
         target: Target,
         is_held: bool,
+        other: Option<Holder>,
         now: Instant,
     ) -> Self {
         let mut claim = Self {
@@ -82,7 +84,7 @@ impl Claim {
                 is_takeover: false,
             },
             deadline: now,
-            other: None,
+            other,
             place: None,
             may_take_over: true,
             last_announced: None,
@@ -96,6 +98,10 @@ impl Claim {
 
     pub fn is_held(&self) -> bool {
         matches!(self.state, State::Holding { .. })
+    }
+
+    pub fn into_other(self) -> Option<Holder> {
+        self.other
     }
 
     /// None while nobody is known to answer.
@@ -189,7 +195,8 @@ impl Claim {
             self.may_take_over &= self.other.is_none() && !heard.is_announcement;
             self.other = holder;
             self.find_place(me);
-            if self.other_node().is_none() {
+            // One report from every node would flood the API server.
+            if self.other_node().is_none() && self.place.is_some_and(|it| it < STANDBYS) {
                 out.push(Action::Conflict(self.address, heard.mac));
             }
         }
@@ -306,7 +313,13 @@ impl Claim {
         let own = rank(&me.name, self.address);
         let before = (self.target.eligible.iter())
             .filter(|&node| Some(&**node) != self.other_node() && rank(node, self.address) < own);
-        let place = || before.take(LAST_PLACE as usize).count() as u32;
+        // Nodes that may not be on the link are not waited for in turn.
+        let last = if self.target.are_all_on_link {
+            LAST_PLACE
+        } else {
+            1
+        };
+        let place = || before.take(last as usize).count() as u32;
         self.place = self.is_eligible(&me.name).then(place);
     }
 }

@@ -15,6 +15,8 @@ use crate::objects::Name;
 const HEARTBEAT_PERIOD: Duration = Duration::from_millis(250);
 /// After so many unanswered heartbeats, a standby asks the whole link.
 const MISSES: u8 = 3;
+/// How long a holder is remembered once its address is on no running link of this node.
+const MEMORY: Duration = Duration::from_secs(3600);
 
 /// A holder gets one heartbeat for all its addresses, which take turns.
 #[derive(Default)]
@@ -29,6 +31,9 @@ pub struct Claims {
     claims: BTreeMap<IpAddr, Claim>,
     /// What the kernel answered for when the agent started, until the first targets are set.
     adopted: Vec<(IpAddr, IfIndex)>,
+    /// A port has carrier before it forwards. So a node whose link returns may claim what another
+    /// holds, and has to know whom to challenge.
+    last_holders: HashMap<(IpAddr, IfIndex), (Holder, Instant)>,
     heartbeats: HashMap<(IfIndex, Mac), Heartbeat>,
     next_heartbeat: Instant,
     actions: Vec<Action>,
@@ -42,6 +47,7 @@ impl Claims {
             names: HashMap::new(),
             claims: BTreeMap::new(),
             adopted,
+            last_holders: HashMap::new(),
             heartbeats: HashMap::new(),
             next_heartbeat: now,
             actions: Vec::new(),
@@ -64,7 +70,9 @@ impl Claims {
                     let (old, new) = (claim.target.eligible.clone(), &target.eligible);
                     let entry = compared.entry((Arc::as_ptr(&old), Arc::as_ptr(new)));
                     // The entry keeps the old set, so that its pointer is not used again.
-                    if entry.or_insert_with(|| (old == *new, old)).0 {
+                    if entry.or_insert_with(|| (old == *new, old)).0
+                        && claim.target.are_all_on_link == target.are_all_on_link
+                    {
                         claim.target = target;
                     } else {
                         claim.set_target(&self.me, target, now);
@@ -78,16 +86,22 @@ impl Claims {
                     if is_held {
                         held.remove(&address);
                     }
-                    Claim::new(&self.me, address, target, is_held, now)
+                    let other = self.last_holders.remove(&(address, device)).map(|it| it.0);
+                    Claim::new(&self.me, address, target, is_held, other, now)
                 }
             };
             self.claims.insert(address, claim);
         }
-        let gone = before.into_iter().filter(|(_, claim)| claim.is_held());
-        let gone = gone.map(|(address, claim)| (address, claim.target.attachment.device));
-        let released = gone
-            .chain(held)
-            .map(|(ip, device)| Action::Release(ip, device));
+        self.last_holders.retain(|_, (_, at)| now < *at + MEMORY);
+        for (address, claim) in before {
+            let device = claim.target.attachment.device;
+            if claim.is_held() {
+                self.actions.push(Action::Release(address, device));
+            } else if let Some(holder) = claim.into_other() {
+                self.last_holders.insert((address, device), (holder, now));
+            }
+        }
+        let released = (held.into_iter()).map(|(ip, device)| Action::Release(ip, device));
         self.actions.extend(released);
     }
 

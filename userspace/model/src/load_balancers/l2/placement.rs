@@ -24,6 +24,8 @@ pub struct Attachment {
 pub struct Target {
     pub attachment: Attachment,
     pub eligible: Eligible,
+    /// Otherwise some of them may not be on the link.
+    pub are_all_on_link: bool,
 }
 
 /// The addresses that are on one of this node's running links. `links` has only the devices that
@@ -42,12 +44,21 @@ pub fn targets(
         .iter()
         .filter(|it| it.usable && is_ethernet(&it.device));
     let subnets = Vec::from_iter(subnets);
-    // Where all nodes share one link, an address of no subnet can only be meant for that link.
-    let common = Family::ALL.map(|family| {
+    // An address of no subnet can only be meant for the link that most nodes are on.
+    let primary = Family::ALL.map(|family| {
         let primary = own.primary_ip(family)?;
-        let subnet = *subnets.iter().find(|it| it.ip() == primary)?;
-        let mut others = view.nodes.values().filter_map(|it| it.primary_ip(family));
-        others.all(|ip| subnet.net.contains(&ip)).then_some(subnet)
+        subnets.iter().copied().find(|it| it.ip() == primary)
+    });
+    let has_most = |subnet: &&HostAddress| {
+        let nodes = view.nodes.values();
+        let all = nodes.filter_map(|it| it.primary_ip(Family::of(subnet.ip())));
+        2 * all.filter(|ip| subnet.net.contains(ip)).count() > view.nodes.len()
+    };
+    let common = Vec::from_iter(primary.into_iter().flatten().filter(has_most));
+    // Either family can show that, since DHCPv6 gives addresses without a subnet.
+    let common = primary.map(|own| {
+        let own = own?;
+        Some((own, common.iter().find(|it| it.device == own.device)?.net))
     });
     // Most addresses share one set of nodes, which may be large.
     let mut on_link = HashMap::new();
@@ -55,18 +66,19 @@ pub fn targets(
     let targets = announced.filter_map(|(&ip, announced)| {
         let matching = subnets.iter().copied().filter(|it| it.net.contains(&ip));
         let subnet = matching.max_by_key(|it| (it.net.prefix_len(), it.preferred));
-        let subnet = subnet.or(common[Family::of(ip) as usize])?;
+        let (subnet, net) = (subnet.map(|it| (it, it.net))).or(common[Family::of(ip) as usize])?;
         let link = links.get(&subnet.device).filter(|link| link.running)?;
         let eligible = &announced.eligible;
-        let eligible = (on_link.entry((subnet.net, Eligible::as_ptr(eligible))))
-            .or_insert_with(|| narrow(view, own, eligible, subnet.net));
+        let eligible = (on_link.entry((net, Eligible::as_ptr(eligible))))
+            .or_insert_with(|| narrow(view, own, eligible, net));
         let target = Target {
             attachment: Attachment {
                 device: link.index,
                 mac: link.mac,
                 source: subnet.ip(),
             },
-            eligible: eligible.clone(),
+            eligible: eligible.as_ref().unwrap_or(&announced.eligible).clone(),
+            are_all_on_link: eligible.is_some(),
         };
         // Not every address of a node is in its Node.
         (addresses.iter().all(|it| it.ip() != ip)).then_some((ip, target))
@@ -75,15 +87,15 @@ pub fn targets(
 }
 
 /// Leaves out the nodes that are not in the subnet. Nodes need not list the addresses of a second
-/// NIC: then all stay, and those that are not on the link never claim.
-fn narrow(view: &View, own: &Node, eligible: &Eligible, subnet: IpNet) -> Eligible {
+/// NIC: then there is no telling.
+fn narrow(view: &View, own: &Node, eligible: &Eligible, subnet: IpNet) -> Option<Eligible> {
     let is_inside = |node: &Node| node.addresses.iter().any(|ip| subnet.contains(ip));
     if !is_inside(own) {
-        return eligible.clone();
+        return None;
     }
     let inside =
         (eligible.iter()).filter(|&name| view.nodes.get(name).is_some_and(|it| is_inside(it)));
-    BTreeSet::from_iter(inside.cloned()).into()
+    Some(BTreeSet::from_iter(inside.cloned()).into())
 }
 
 #[cfg(test)]
@@ -95,9 +107,14 @@ mod tests {
 
     /// The device and the eligible nodes that `a` finds, with a second NIC that no Node lists.
     fn place(address: &str, address_of_b: &str) -> Option<(u32, usize)> {
-        let nodes = [("a", "10.0.1.1"), ("b", address_of_b)].map(|(name, ip)| {
+        let nodes = [
+            ("a", "10.0.1.1 fd00::1"),
+            ("b", address_of_b),
+            ("remote", "172.16.0.1"),
+        ];
+        let nodes = nodes.map(|(name, ips)| {
             let node = Node {
-                addresses: [ip.parse().unwrap()].into(),
+                addresses: ips.split(' ').map(|it| it.parse().unwrap()).collect(),
                 ..Node::default()
             };
             (name.into(), Arc::new(node))
@@ -114,7 +131,8 @@ mod tests {
             nodes: nodes.into(),
             ..View::default()
         };
-        let own = [(2, "10.0.1.1/24"), (3, "192.0.2.1/24")].map(|(index, net)| HostAddress {
+        let own = [(2, "10.0.1.1/24"), (2, "fd00::1/128"), (3, "192.0.2.1/24")];
+        let own = own.map(|(index, net)| HostAddress {
             device: IfIndex(index),
             net: net.parse().unwrap(),
             usable: true,
@@ -142,5 +160,6 @@ mod tests {
         assert_eq!(place("192.0.2.9", "10.0.2.2"), Some((3, 2)));
         assert_eq!(place("192.0.2.1", "10.0.1.2"), None);
         assert_eq!(place("198.51.100.9", "10.0.1.2"), Some((2, 2)));
+        assert_eq!(place("fd00::9", "10.0.1.2 fd00::2"), Some((2, 2)));
     }
 }

@@ -35,6 +35,7 @@ struct Link {
     router: BTreeMap<IpAddr, usize>,
     frames: usize,
     conflicts: usize,
+    are_all_on_link: bool,
 }
 
 fn name(node: usize) -> Name {
@@ -57,6 +58,7 @@ impl Link {
             router: BTreeMap::new(),
             frames: 0,
             conflicts: 0,
+            are_all_on_link: true,
         }
     }
 
@@ -85,6 +87,7 @@ impl Link {
                 source: IpAddr::from([10, 255, 0, node as u8]),
             },
             eligible: Eligible::new(eligible.iter().map(|&it| name(it)).collect()),
+            are_all_on_link: self.are_all_on_link,
         };
         let targets = self.addresses.iter().map(|&ip| (ip, target.clone()));
         if let Some(agent) = &mut self.nodes[node].agent {
@@ -251,17 +254,39 @@ fn the_healing_of_a_partition_is_noticed_within_a_second() {
 
 #[test]
 fn a_standby_that_was_cut_off_never_misleads_the_router() {
-    let mut link = Link::settled(3, 1);
-    let (holder, standby) = (link.ranked()[0], link.ranked()[1]);
-    link.nodes[standby].side = 1;
-    link.run(8000);
-    assert_eq!(link.nodes[standby].answers.len(), 1);
-    link.nodes[standby].side = 0;
-    for _ in 0..100 {
-        link.run(10);
-        assert_eq!(link.router[&link.addresses[0]], holder);
+    for loses_carrier in [false, true] {
+        let mut link = Link::settled(3, 1);
+        let (holder, standby) = (link.ranked()[0], link.ranked()[1]);
+        link.nodes[standby].side = 1;
+        if loses_carrier {
+            let agent = link.nodes[standby].agent.as_mut().unwrap();
+            agent.set_targets(BTreeMap::new(), link.now);
+            link.tell(standby, &Vec::from_iter(0..NODES));
+        }
+        link.run(8000);
+        assert_eq!(link.nodes[standby].answers.len(), 1);
+        link.nodes[standby].side = 0;
+        for _ in 0..100 {
+            link.run(10);
+            assert_eq!(link.router[&link.addresses[0]], holder);
+        }
+        assert_eq!(link.holders(), [holder]);
     }
-    assert_eq!(link.holders(), [holder]);
+}
+
+#[test]
+fn failover_does_not_wait_for_nodes_that_may_not_be_on_the_link() {
+    for seed in 0..25 {
+        let mut link = Link::new(seed, 1);
+        link.are_all_on_link = false;
+        let ranked = link.ranked();
+        link.start(ranked[0]);
+        link.start(ranked[4]);
+        link.run(6000 + seed * 10);
+        link.nodes[ranked[0]].side = 1;
+        link.run(1500);
+        assert_eq!(link.holders(), [ranked[4]], "{seed}");
+    }
 }
 
 #[test]
@@ -312,7 +337,8 @@ fn an_address_that_another_host_has_is_claimed_only_when_it_falls_silent() {
     link.nodes[0].answers.insert(ip, Tag { node, flags });
     (1..NODES).for_each(|node| link.start(node));
     link.run(30_000);
-    assert_eq!((link.answering(ip), link.conflicts), (vec![0], NODES - 1));
+    assert_eq!(link.answering(ip), [0]);
+    assert!((2..=3).contains(&link.conflicts), "{}", link.conflicts);
     link.nodes[0].answers.clear();
     link.run(1600);
     assert_ne!(link.holders(), [0]);
