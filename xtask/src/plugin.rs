@@ -13,7 +13,8 @@ use crate::{image, paths};
 
 /// Where the tarball is to be published, for the manifest.
 const URL_VARIABLE: &str = "FAIRLEAD_RELEASE_URL";
-const OTHER_SYSTEMS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-pc-windows-gnu"];
+/// This Windows target needs no `dlltool`.
+const OTHER_SYSTEMS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-pc-windows-gnullvm"];
 
 /// Returns the tarball and its krew manifest.
 pub fn pack(profile: Profile, into: &Path) -> Result<[PathBuf; 2]> {
@@ -73,6 +74,8 @@ pub fn check_other_systems() -> Result<()> {
         );
         cargo::cargo()
             .env("RUSTC_BOOTSTRAP", "1")
+            // Other build scripts only compile for the linker.
+            .envs([("TARGET_CC", "true"), ("TARGET_AR", "true")])
             .args([
                 "check",
                 "--locked",
